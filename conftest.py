@@ -1,0 +1,16 @@
+"""Settings shared by the unit tests and the lessons, so that a bare `pytest --nbval` is the strict run."""
+
+import os
+from pathlib import Path
+
+os.environ["SAMEGRAD_DEVICE"] = "cpu"  # saved outputs are the CPU's; tests marked `gpu` ask for CUDA themselves
+os.environ["SAMEGRAD_REQUIRE_MODELS"] = "1"  # a lesson's model that cannot be loaded fails, and is not skipped
+os.environ.pop("SAMEGRAD_CONNECTION_FILE", None)  # the tests kill workers, so keep off anybody's standing pool
+
+
+def pytest_configure(config):
+    if config.pluginmanager.hasplugin("nbval"):
+        config.option.nbval_current_env = not config.option.nbval_kernel_name
+        config.option.nbval_sanitize_with = config.option.nbval_sanitize_with or str(
+            Path(__file__).parent / "notebooks" / "sanitize.cfg"
+        )

@@ -1,0 +1,29 @@
+"""However a training step is split, it must give the gradient that one process gives on the whole batch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samegrad.agreement import Finding, Report, compare
+    from samegrad.pool import CollectiveError, Pool, PoolError, WorkerError, current_device
+
+__all__ = ["CollectiveError", "Finding", "Pool", "PoolError", "Report", "WorkerError", "compare", "current_device"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `import samegrad` loads neither torch nor Jupyter."""
+    if name == "kernels":
+        return import_module("samegrad.kernels")
+    if name not in __all__:
+        raise AttributeError(f"module 'samegrad' has no attribute {name!r}")
+    home = "agreement" if name in ("Finding", "Report", "compare") else "pool"
+    return getattr(import_module(f"samegrad.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "kernels"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Entry point of `%load_ext samegrad`."""
+    import_module("samegrad.notebook.magics").register(shell)

@@ -1,0 +1,101 @@
+"""Reading a worker's stack: which line of the user's code is running, and through which part of torch."""
+
+import functools
+import linecache
+import re
+import sys
+import sysconfig
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+_POOL = str(Path(__file__).parent)
+_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen", "<string>")
+_PARTS = {
+    "torch/distributed/fsdp/": "FSDP2",
+    "torch/distributed/pipelining/": "pipeline",
+    "torch/nn/parallel/distributed.py": "DDP",
+    "torch/distributed/algorithms/ddp_comm_hooks/": "DDP",
+    "torch/distributed/tensor/": "DTensor",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    where: str
+    inside: str
+    c10d: tuple[str, ...]  # the torch.distributed functions on the way; empty when C++ made the call
+
+
+def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    return list(traceback.walk_stack(frame)) if frame is not None else []
+
+
+def _main_frames() -> list[tuple[FrameType, int]]:
+    return _walk(sys._current_frames().get(threading.main_thread().ident or 0))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARIES) or "site-packages" in filename or "dist-packages" in filename
+
+
+@functools.lru_cache(maxsize=4096)
+def _part(filename: str) -> str:
+    return next((part for path, part in _PARTS.items() if path in filename), "")
+
+
+def _locate(filename: str, line: int) -> str:
+    if filename.startswith("<cell"):
+        name = filename.strip("<>")
+    elif re.search(r"ipykernel_\d+|<ipython-input", filename):
+        name = "notebook"
+    else:
+        name = Path(filename).name
+    source = linecache.getline(filename, line).strip()
+    return f"{name}, line {line}" + (f": {source}" if source else "")
+
+
+def origin() -> Origin:
+    frames = _walk(sys._getframe())
+    c10d = tuple(f.f_code.co_name for f, _ in frames if f.f_code.co_filename.endswith("distributed_c10d.py"))
+    if threading.current_thread() is not threading.main_thread():
+        frames += _main_frames()  # on CUDA the backward runs in a thread of its own
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    outside = [place for place in places if not place[0].startswith(_POOL)]
+    where = next((place for place in outside if not _is_library(place[0])), outside[0] if outside else None)
+    inside = next((part for filename, _ in places if (part := _part(filename))), "")
+    return Origin(_locate(*where) if where else "", inside, c10d)
+
+
+def main_stack(limit: int = 12) -> list[str]:
+    """The user's frames and the innermost ones, outermost first."""
+    places = [(f.f_code.co_filename, line) for f, line in _main_frames()]
+    while any(filename.startswith(_POOL) for filename, _ in places[:4]) and places[0][0].startswith(_LIBRARIES):
+        places.pop(0)  # the guard's own waiting
+    first_own = next((i for i, (filename, _) in enumerate(places) if filename.endswith("pool/execute.py")), 0)
+    shown = [place for i, place in enumerate(places[:first_own]) if i < 3 or not _is_library(place[0])]
+    return [_locate(*place) for place in reversed(shown[:limit]) if not place[0].startswith(_POOL)]
+
+
+def importing() -> bool:
+    """Whether the main thread is in the middle of importing a library."""
+    codes = [frame.f_code for frame, _ in _main_frames()]
+    return any(
+        code.co_name == "<module>" and code.co_filename[0] != "<" and _is_library(code.co_filename) for code in codes
+    )
+
+
+def format_error(error: BaseException) -> str:
+    """A traceback without the pool's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_POOL)]
+    return "".join(report.format()).rstrip()
+
+
+def was_mid_step(error: BaseException) -> bool:
+    """Whether the error came out of a module's forward or out of a backward."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(_part(name) or "torch/autograd/" in name or name.endswith("nn/modules/module.py") for name in files)

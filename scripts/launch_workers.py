@@ -1,0 +1,8 @@
+"""Start a pool of workers that outlives notebook kernels. See --help, and docs/clusters.md."""
+
+import sys
+
+from samegrad.pool.launcher import main
+
+if __name__ == "__main__":
+    sys.exit(main())

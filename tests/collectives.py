@@ -1,0 +1,83 @@
+"""Source for every kind of collective, written for any world size, and a model to break in mid-step."""
+
+SETUP = """
+import ctypes, os, signal, sys, time, warnings
+import torch.distributed._functional_collectives as funcol
+warnings.simplefilter("ignore", FutureWarning)
+ones = lambda *shape: torch.ones(*shape, device=device)
+parts = lambda n: [ones(n) for _ in range(world_size)]
+pair = dist.new_group([0, world_size - 1])
+everyone = dist.new_group()
+"""
+
+# Each takes `async_op` in place of {}.
+CALLS = {
+    "all_reduce": "dist.all_reduce(ones(2), async_op={})",
+    "all_reduce_max": "dist.all_reduce(ones(2).long(), dist.ReduceOp.MAX, async_op={})",
+    "all_reduce_large": "dist.all_reduce(ones(300_000), async_op={})",
+    "all_reduce_sparse": "dist.all_reduce(ones(4, 2).to_sparse(1), async_op={})",
+    "all_reduce_coalesced": "dist.all_reduce_coalesced([ones(2), ones(3)], async_op={})",
+    "broadcast_0": "dist.broadcast(ones(2), 0, async_op={})",
+    "broadcast_1": "dist.broadcast(ones(2), 1, async_op={})",
+    "reduce": "dist.reduce(ones(2), 1, async_op={})",
+    "all_gather": "dist.all_gather(parts(2), ones(2), async_op={})",
+    "all_gather_into_tensor": "dist.all_gather_into_tensor(ones(2 * world_size), ones(2), async_op={})",
+    "reduce_scatter": "dist.reduce_scatter(ones(2), parts(2), async_op={})",
+    "reduce_scatter_tensor": "dist.reduce_scatter_tensor(ones(2), ones(2 * world_size), async_op={})",
+    "gather_0": "dist.gather(ones(2), parts(2) if rank == 0 else None, 0, async_op={})",
+    "gather_1": "dist.gather(ones(2), parts(2) if rank == 1 else None, 1, async_op={})",
+    "scatter_0": "dist.scatter(ones(2), parts(2) if rank == 0 else None, 0, async_op={})",
+    "scatter_1": "dist.scatter(ones(2), parts(2) if rank == 1 else None, 1, async_op={})",
+    "all_to_all": "dist.all_to_all_single(ones(2 * world_size), ones(2 * world_size), async_op={})",
+    "all_to_all_uneven": (
+        "dist.all_to_all_single(ones(world_size * (rank + 1), 2), ones(sum(range(world_size + 1)), 2),"
+        " [rank + 1] * world_size, list(range(1, world_size + 1)), async_op={})"
+    ),
+    "barrier": "dist.barrier(async_op={})",
+}
+
+MODEL = """
+class Trap(torch.autograd.Function):
+    armed = None
+    @staticmethod
+    def forward(ctx, x):
+        if Trap.armed == ("forward", rank): raise RuntimeError("trap in the forward")
+        return x.clone()
+    @staticmethod
+    def backward(ctx, grad):
+        if Trap.armed == ("backward", rank): raise RuntimeError("trap in the backward")
+        return grad
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(6, 6).double() for _ in range(3))
+        self.register_buffer("shift", torch.full((6,), 0.5).double())
+    def forward(self, x):
+        return self.layers[2](self.layers[1](Trap.apply(self.layers[0](x + self.shift).tanh())).tanh())
+
+def wrap(kind):
+    net = Net().to(device)
+    if kind == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1e-4)
+    from torch.distributed.fsdp import fully_shard
+    mesh = dist.device_mesh.init_device_mesh(device.type, (world_size,))
+    for module in [*net.layers, net]:
+        fully_shard(module, mesh=mesh)
+    return net
+
+rows = torch.randn(world_size, 4, 6, generator=torch.Generator().manual_seed(1)).double().to(device)
+
+def step(model, trap=None):
+    Trap.armed = trap
+    model.zero_grad()
+    model(rows[rank]).square().mean().backward()
+
+def step_error(model):
+    step(model)
+    plain = Net().to(device)
+    plain(rows).square().mean().backward()
+    whole = lambda grad: grad.full_tensor() if hasattr(grad, "full_tensor") else grad
+    return max((whole(a.grad) - b.grad).abs().max().item() for a, b in zip(model.parameters(), plain.parameters()))
+"""
