@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from support import close_shared_pool, shared_pool
 
 

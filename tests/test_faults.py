@@ -5,10 +5,10 @@ import signal
 import threading
 
 import pytest
-from collectives import CALLS, MODEL, SETUP
-from support import alive, assert_next_cell_is_right, eventually
 
 import samegrad
+from collectives import CALLS, MODEL, SETUP
+from support import alive, assert_next_cell_is_right, eventually
 
 
 @pytest.fixture
@@ -99,16 +99,28 @@ def test_indirect_collectives_can_be_skipped(pool, call):
 @pytest.mark.parametrize(
     ("call", "aspect", "odd"),
     [
-        ("dist.broadcast(ones(2), 0, async_op={0}) if rank == 2 else dist.all_reduce(ones(2), async_op={0})", "operations", "broadcast("),
+        (
+            "dist.broadcast(ones(2), 0, async_op={0}) if rank == 2 else dist.all_reduce(ones(2), async_op={0})",
+            "operations",
+            "broadcast(",
+        ),
         ("dist.all_reduce(ones(2 + (rank == 2)), async_op={})", "shapes", "float32 [3]"),
         ("dist.all_reduce(ones(2, 3) if rank < 2 else ones(3, 2), async_op={})", "shapes", "[3, 2]"),
         ("dist.all_gather(parts(2 + (rank == 2)), ones(2 + (rank == 2)), async_op={})", "shapes", "[3]"),
         ("dist.all_reduce(ones(2).int() if rank == 2 else ones(2), async_op={})", "dtypes", "int32"),
         ("dist.broadcast(ones(2), rank // 2, async_op={})", "roots", "root 1"),
-        ("dist.all_reduce(ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank // 2], async_op={})", "reduce ops", "MAX"),
-        ("dist.all_to_all_single(ones(3), ones(3), [1, 1, 1], [1 + rank // 2, 1 - rank // 2, 1], async_op={})", "split sizes", "[2, 0, 1]"),
+        (
+            "dist.all_reduce(ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank // 2], async_op={})",
+            "reduce ops",
+            "MAX",
+        ),
+        (
+            "dist.all_to_all_single(ones(3), ones(3), [1, 1, 1], [1 + rank // 2, 1 - rank // 2, 1], async_op={})",
+            "split sizes",
+            "[2, 0, 1]",
+        ),
     ],
-)  # fmt: skip
+)
 def test_calls_that_differ_get_a_table(pool, call, aspect, odd, asynchronous):
     message = str(fail(pool, f"work = {call.format(asynchronous)}\nif work: work.wait()"))
     assert f"their {aspect} differ" in message
@@ -243,8 +255,11 @@ def test_running_out_of_memory_is_an_ordinary_error_when_the_allocator_says_no(p
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "how"),
-    [("sum(range(10**15))", "stuck in native code"), ("while True:\n        try: time.sleep(9)\n        except BaseException: pass", "catches the interrupt")],
-)  # fmt: skip
+    [
+        ("sum(range(10**15))", "stuck in native code"),
+        ("while True:\n        try: time.sleep(9)\n        except BaseException: pass", "catches the interrupt"),
+    ],
+)
 def test_a_rank_that_ignores_an_interrupt_is_replaced(pool, statement, how):
     interrupt_when(pool, lambda status: status[0].state == "waiting in barrier" and status[1].state != "idle")
     source = f"if rank == 1:\n    {statement}\ntime.sleep(0.5)\ndist.barrier()"

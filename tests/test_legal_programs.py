@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from collectives import CALLS, SETUP
-from support import assert_next_cell_is_right
 
+from collectives import CALLS, SETUP
 from samegrad.pool import calls, staging
+from support import assert_next_cell_is_right
 
 PROGRAMS = {
     "a peer joins an async collective only after other traffic": """

@@ -10,10 +10,10 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import alive, assert_next_cell_is_right, eventually, listening_hosts
 
 import samegrad
 from samegrad.pool.devices import MAX_WORLD_SIZE, place
+from support import alive, assert_next_cell_is_right, eventually, listening_hosts
 
 
 def test_a_function_runs_on_every_rank_in_one_group(pool):

@@ -31,7 +31,7 @@ OPERATORS = {
     "send": ("send", "tensors", ""),
     "recv_": ("recv", "tensors", "tensors"),
 }
-_REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {each.value: name for name, each in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

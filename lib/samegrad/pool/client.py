@@ -3,7 +3,6 @@
 import json
 import os
 import queue
-import secrets
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from samegrad.pool import connection, wire
 from samegrad.pool.connection import Connection
-from samegrad.pool.errors import PoolError
+from samegrad.pool.errors import BadRequest, PoolError
 from samegrad.pool.wire import Message
 
 _ANSWER_TIMEOUT = 10
@@ -41,7 +40,9 @@ class Client:
                 raise self.gone() from None
             if event["kind"] == kind:
                 return event
-            if event["kind"] in ("refused", "ended"):
+            if event["kind"] == "refused":
+                raise BadRequest(event["reason"])
+            if event["kind"] == "ended":
                 raise PoolError(event["reason"])
             if event["kind"] == "closed":
                 raise self.gone()
@@ -69,7 +70,7 @@ class Client:
         library = str(Path(__file__).parents[2])
         code = f"import sys; sys.path.append({library!r}); import samegrad.pool.launcher as l; l.serve_driver()"
         with socket.create_server((wire.LOOPBACK, 0)) as listener:
-            address = Connection(*listener.getsockname(), token=secrets.token_hex(32))
+            address = Connection.of(listener)
             self._launcher = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
                 stdin=subprocess.PIPE,

@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import socket
 import stat
 import tempfile
 from dataclasses import asdict, dataclass
@@ -14,8 +16,9 @@ ENVIRONMENT_VARIABLE = "SAMEGRAD_CONNECTION_FILE"
 FORMAT = 1
 
 
-def default_path() -> Path:
-    return Path(os.environ.get(ENVIRONMENT_VARIABLE) or Path.home() / ".samegrad" / "pool.json")
+def chosen_path(given: str | os.PathLike[str] | None) -> Path | None:
+    path = given or os.environ.get(ENVIRONMENT_VARIABLE)
+    return Path(path).expanduser().absolute() if path else None
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Connection:
     host: str
     port: int
     token: str
+
+    @classmethod
+    def of(cls, listener: socket.socket, token: str | None = None) -> "Connection":
+        host, port = listener.getsockname()
+        return cls(host, port, token or secrets.token_hex(32))
 
     def open(self, role: str, **fields: object) -> wire.Link:
         return wire.Link((self.host, self.port), self.token, role, **fields)

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Self
 
 from samegrad.pool import connection, devices, outcome
@@ -51,9 +50,8 @@ class Pool:
                 "Another pool is open in this process, and torch allows only one. "
                 "Resize that one, or close it first (`%pool stop` in a notebook)."
             )
-        file = connection_file or os.environ.get(connection.ENVIRONMENT_VARIABLE)
         self.guard = guard
-        self._file = Path(file).expanduser().absolute() if file else None
+        self._file = connection.chosen_path(connection_file)
         self._size, self._summary, self._pid = world_size, "", os.getpid()
         self._cell = self._generation = 0
         self._joined = False
@@ -98,9 +96,7 @@ class Pool:
 
     def push(self, ranks: Ranks = None, **values: Any) -> None:
         """Set variables on the workers."""
-        from samegrad.pool import execute
-
-        self._dispatch((execute.assign, (values,), {}), ranks, traced=False)
+        self._assign(values, ranks)
 
     def pull(self, expression: str, ranks: Ranks = None) -> list[Any]:
         """The value of a variable, or of any expression, on each rank. Tensors arrive on the CPU."""
@@ -126,7 +122,7 @@ class Pool:
 
     def restart(self, world_size: int | None = None) -> None:
         """Replace the workers by fresh ones, optionally another number of them. Their variables are lost."""
-        self._reform(self._size if world_size is None else world_size, fresh=True)
+        self._reform(self._size if world_size is None else world_size, self._device, fresh=True)
 
     def close(self) -> None:
         """End the workers, or only let go of them if they are an attached pool's."""
@@ -140,18 +136,34 @@ class Pool:
         finally:
             client.close()
 
-    def _execute(self, source: str, ranks: Ranks, name: str, definitions: dict[str, bytes]) -> None:
+    def _execute(self, source: str, ranks: Ranks, name: str, definitions: dict[str, Any]) -> None:
         from samegrad.pool import execute
 
         self._dispatch((execute.run_cell, (source, name, definitions), {}), ranks, traced=True)
 
-    def _reform(self, world_size: int, fresh: bool) -> None:
+    def _assign(self, values: dict[str, Any], ranks: Ranks) -> None:
+        from samegrad.pool import execute
+
+        self._dispatch((execute.assign, (values,), {}), ranks, traced=False)
+
+    def _serves(self, connection_file: str | None) -> bool:
+        return self._file == connection.chosen_path(connection_file)
+
+    def _reform(self, world_size: int, device: str | None, fresh: bool) -> None:
+        """A request that the hub refuses leaves the pool as it was."""
         devices.check_world_size(world_size)
+        before, wanted = self._device, devices.resolve_device(device)
         with self._lock:
-            if self._file is not None and world_size > (available := len(self.status())) and available >= self._size:
-                raise BadRequest(f"{world_size} workers were asked for, but the attached pool has only {available}.")
+            if not fresh and (world_size, wanted) == (self._size, before):
+                return
             with self._closing_on_failure():
-                self._join(world_size, fresh)
+                try:
+                    self._device = wanted
+                    return self._join(world_size, fresh)
+                except BadRequest as error:
+                    refusal, self._device = error, before
+                    self._join(self._size)
+            raise refusal
 
     def _open_client(self) -> Client:
         if self._client is None:
@@ -188,7 +200,7 @@ class Pool:
         self._size, self._summary = order["size"], order["summary"]
         self._cell, self._generation = order["last_cell"], order["generation"]
         if order["regrouped"]:
-            print("The workers keep their variables, but models and groups made for the old group must be rebuilt.")
+            print("Pool: a new process group. Variables are kept, but wrapped models and subgroups must be remade.")
 
     def _choose(self, ranks: Ranks) -> list[int]:
         chosen = range(self._size) if ranks is None else list(ranks) if isinstance(ranks, Iterable) else [ranks]
@@ -216,8 +228,8 @@ class Pool:
                         self._join(self._size)
             finally:
                 console.close()
-            if error := outcome.failure(ending, bool(interrupts)):
-                raise error
+            if failure := outcome.failure(ending, bool(interrupts)):
+                raise failure
         try:
             return [shipping.unpack(replies[rank].value()) for rank in chosen]
         except Exception as error:
@@ -250,7 +262,7 @@ class Pool:
 
         self._cell += 1
         events, cell = self._open_client().events, self._cell
-        header = {"cell": cell, "guard": self.guard, "traced": traced}
+        header: Message = {"cell": cell, "guard": self.guard, "traced": traced}
         header |= {"path": [os.path.abspath(entry) for entry in sys.path], "directory": os.getcwd()}
         replies = [
             rpc.rpc_async(agent.worker_name(rank), worker.submit, (header, job if rank in chosen else None), timeout=0)

@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from samegrad.pool import capture, shipping
 
@@ -36,7 +36,7 @@ def perform(job: bytes | None, path: list[str], directory: str) -> bytes | None:
         raise TypeError(f"The result cannot be sent back to the driver: {error}") from None
 
 
-def run_cell(source: str, name: str, definitions: dict[str, bytes]) -> None:
+def run_cell(source: str, name: str, definitions: dict[str, Any]) -> None:
     """Run source as a notebook would, showing the value of a last expression."""
     _adopt(definitions)
     lines = source.splitlines(keepends=True)
@@ -44,7 +44,7 @@ def run_cell(source: str, name: str, definitions: dict[str, bytes]) -> None:
     names = (f"<{name}>" if attempt == 1 else f"<{name}.{attempt}>" for attempt in itertools.count(1))
     filename = next(each for each in names if each not in linecache.cache or linecache.getlines(each) == lines)
     shipping.remember_source(filename, lines)
-    tree = compile(source, filename, "exec", ast.PyCF_ONLY_AST)
+    tree = cast(ast.Module, compile(source, filename, "exec", ast.PyCF_ONLY_AST))
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, filename, "exec"), namespace())
     if isinstance(last, ast.Expr):
@@ -53,12 +53,12 @@ def run_cell(source: str, name: str, definitions: dict[str, bytes]) -> None:
             capture.display(value)
 
 
-def _adopt(definitions: dict[str, bytes]) -> None:
+def _adopt(definitions: dict[str, Any]) -> None:
     """Bind the notebook's functions and classes, except under names that the worker has given its own meaning."""
     variables = namespace()
-    for name, packed in definitions.items():
+    for name, value in definitions.items():
         if name not in variables or variables[name] is _travelled.get(name):
-            variables[name] = _travelled[name] = shipping.unpack(packed)
+            variables[name] = _travelled[name] = value
 
 
 def assign(values: dict[str, Any]) -> None:

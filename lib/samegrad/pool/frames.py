@@ -30,7 +30,8 @@ class Origin:
 
 
 def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
-    return list(traceback.walk_stack(frame)) if frame is not None else []
+    """Innermost first. A running frame can be between two lines, and then has no number."""
+    return [(each, line or 0) for each, line in traceback.walk_stack(frame)] if frame is not None else []
 
 
 def _main_frames() -> list[tuple[FrameType, int]]:

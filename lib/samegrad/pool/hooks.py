@@ -188,7 +188,7 @@ class Hooks:
         """Functional collectives, which DTensor uses, are waited for through their output."""
         with self._guard.interrupts.shield():
             for ticket in list(self._guard.pending.values()):
-                if any(torch._C._is_alias_of(tensor, output) for output in ticket.outputs):
+                if any(torch._C._is_alias_of(tensor, output) for output in ticket.outputs):  # type: ignore[attr-defined]
                     self._guard.wait(ticket)
         return torch.ops._c10d_functional.wait_tensor.default.redispatch(keys.remove(_KEY), tensor)
 

@@ -246,7 +246,7 @@ class Hub:
             self._request = None
 
     def _accept_request(self, request: Message) -> None:
-        size = request["size"] or len(self._homes)
+        size = request["size"]
         homes = self._homes if self._standing else [self._nodes[0]] * size
         try:
             if size > len(homes):
@@ -257,9 +257,10 @@ class Hub:
             self._request = None
             return self._tell_driver("refused", reason=str(error))
         changed = (size, placement) != (self._size, self._placement)
-        request.update(accepted=True, regrouped=changed and self._last_cell > 0 and not request["fresh"])
+        kept = self._standing and self._last_cell > 0 and not request["fresh"]
+        request.update(accepted=True, regrouped=changed and kept)
         self._size, self._placement = size, placement
-        if request["fresh"] or homes != self._homes:
+        if request["fresh"] or (changed and not self._standing):
             self._spawn(homes)
 
     def _form_group(self) -> None:

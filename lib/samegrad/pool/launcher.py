@@ -5,7 +5,6 @@ import contextlib
 import gc
 import json
 import os
-import secrets
 import signal
 import socket
 import sys
@@ -24,7 +23,7 @@ from samegrad.pool.status import Status
 
 def main(argv: list[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    path = (options.connection_file or connection.default_path()).expanduser().absolute()
+    path = connection.chosen_path(options.connection_file) or Path.home() / ".samegrad" / "pool.json"
     try:
         devices.check_platform()
         if options.stop or options.status:
@@ -43,7 +42,7 @@ def serve_driver() -> None:
     """The process behind `samegrad.Pool`. It ends when its driver hangs up or dies."""
     order = json.load(sys.stdin)
     listener = socket.socket(fileno=order["listener"])
-    address = Connection(*listener.getsockname(), token=order["token"])
+    address = Connection.of(listener, order["token"])
     loop = Loop()
     hub = Hub(loop, listener, address.token, node_count=1, device="auto", standing=False, on_ready=lambda _: None)
     _run(loop, hub, address, index=0, slots=0, parent=order["driver"])
@@ -101,7 +100,7 @@ def _serve_standing(options: argparse.Namespace, path: Path) -> None:
     connection.reserve(path)
     host = network.public_host(os.environ.get("MASTER_ADDR")) if options.allow_remote else wire.LOOPBACK
     listener = socket.create_server((host, 0))
-    address = Connection(*listener.getsockname(), token=secrets.token_hex(32))
+    address = Connection.of(listener)
     if count > 1:
         _share_address(address)
     hub = Hub(

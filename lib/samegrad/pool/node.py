@@ -179,7 +179,7 @@ def _obituary(rank: int, child: _Child, code: int) -> str:
     elif code >= 0:
         how = f"exited with status {code}"
     elif -code != signal.SIGKILL:
-        name = signal.Signals(-code).name if -code in iter(signal.Signals) else f"signal {-code}"
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         how = f"was killed by {name} ({signal.strsignal(-code)})"
     elif _oom_kills() > child.oom_kills:
         how = "was killed by SIGKILL when the machine ran out of memory"

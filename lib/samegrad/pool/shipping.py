@@ -2,6 +2,7 @@
 
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from types import CodeType
@@ -29,6 +30,7 @@ class _Pickler(cloudpickle.Pickler):
             entry = linecache.cache.get(value.co_filename, ())
             if len(entry) == 4 and entry[1] is None:  # a cell: no file holds its lines
                 self.sources[value.co_filename] = entry[2]
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name, and so the lines
         elif isinstance(value, torch.TypedStorage) and value._untyped_storage.device.type == "cuda":
             on_host = torch.TypedStorage(wrap_storage=value._untyped_storage.cpu(), dtype=value.dtype, _internal=True)
             return on_host.__reduce__()

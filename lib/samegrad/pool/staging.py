@@ -24,7 +24,7 @@ def through_host(
     result = run(operator, on_host)
     work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
     outputs = calls.overwritten(operator, arguments)
-    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future: torch.futures.Future[Any] = torch.futures.Future()
 
     def copy_back() -> None:
         try:
@@ -40,7 +40,8 @@ def through_host(
 
     threading.Thread(target=copy_back, name="samegrad staging", daemon=True).start()
     # A Python future holds an exception as a value; `then` turns it into an error that Work.wait raises.
-    boxed = torch._C._distributed_c10d._create_work_from_future(future.then(lambda done: done.value())).boxed()
+    native: Any = torch._C._distributed_c10d
+    boxed = native._create_work_from_future(future.then(lambda done: done.value())).boxed()
     return (arguments[calls.OPERATORS[operator][2]], boxed) if isinstance(result, tuple) else boxed
 
 

@@ -62,6 +62,7 @@ class Worker:
         self._interrupts = Interrupts()
         self._interrupts.reset()
         self._prepare_process()
+        self._store: dist.TCPStore | None
         self._store, address = _host_store(host) if rank == 0 else (None, None)
         self._link = hub.open("worker", rank=rank, generation=generation, pid=os.getpid(), store=address)
         self.guard = Guard(self._link, self._interrupts, rank)
@@ -215,13 +216,14 @@ class Worker:
                     stack=frames.main_stack() if self._interrupts.armed else [],
                     importing=frames.importing(),
                     released=self._interrupts.armed and self._interrupts.raised_at is not None,
-                    device_memory=torch.cuda.memory_allocated(self._seat["device"]) if self._on_gpu() else 0,
+                    device_memory=self._gpu_memory(),
                 )
             case _:
                 self.inbox.put(message)
 
-    def _on_gpu(self) -> bool:
-        return self._seat is not None and self._seat["device"] != "cpu" and torch.cuda.is_initialized()
+    def _gpu_memory(self) -> int:
+        device = self._seat["device"] if self._seat is not None else "cpu"
+        return torch.cuda.memory_allocated(device) if device != "cpu" and torch.cuda.is_initialized() else 0
 
 
 def _host_store(host: str) -> tuple[dist.TCPStore, list[Any]]:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: lab test quick lint notebooks install
+
+lab: install  ## open the lessons
+	$(BIN)/jupyter lab notebooks
+
+test: install  ## the unit tests, and every lesson against its saved output
+	$(BIN)/pytest --nbval
+
+quick: install
+	$(BIN)/pytest tests -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: install  ## run the lessons and save their outputs
+	$(BIN)/python scripts/refresh_notebooks.py
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,159 @@
+"""From measurements to findings: what kind of wrong each parameter is, and what that usually means."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from samegrad.agreement.measure import Measurement, ParameterResult
+from samegrad.agreement.precision import Precision
+from samegrad.agreement.report import Finding
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    kind: str  # a finding's kind, "ok", "noise" or "zero"
+    ranks: tuple[int, ...] = ()
+    note: str = ""
+
+
+def diagnose(
+    results: list[ParameterResult], precision: Precision, tolerance: float, ranks: list[int], world_size: int
+) -> tuple[list[Finding], dict[str, str]]:
+    """The findings, and a one-word verdict for each parameter."""
+    floors = _noise_floors(results, precision)
+    verdicts = {result.name: _judge(result, floors[result.name], tolerance) for result in results}
+    groups: dict[_Verdict, list[ParameterResult]] = defaultdict(list)
+    for result in results:
+        groups[verdicts[result.name]].append(result)
+
+    findings = []
+    for verdict, members in groups.items():
+        if verdict.kind in ("ok", "noise", "zero"):
+            continue
+        affected = [ranks[index] for index in verdict.ranks]
+        for alike in _by_factor(members, tolerance) if verdict.kind == "scale" else [members]:
+            factor = _shared_factor(alike) if verdict.kind == "scale" else None
+            message = _word(verdict, alike, affected, factor, tolerance, world_size)
+            findings.append(Finding(verdict.kind, [result.name for result in alike], affected, factor, message))
+    if not findings and "ok" not in {verdict.kind for verdict in verdicts.values()}:
+        message = "Nothing to compare: every gradient is zero or absent on both sides. Was backward() called?"
+        findings.append(Finding("setup", list(verdicts), ranks, None, message))
+    return findings, {name: verdict.kind for name, verdict in verdicts.items()}
+
+
+def _noise_floors(results: list[ParameterResult], precision: Precision) -> dict[str, float]:
+    """For each parameter, the norm below which a gradient is what rounding leaves of a true zero."""
+    largest: dict[str, float] = defaultdict(float)
+    for result in results:
+        if result.numel and math.isfinite(result.reference_norm):
+            module = result.name.rpartition(".")[0]
+            largest[module] = max(largest[module], result.reference_norm / math.sqrt(result.numel))
+    in_model = precision.noise_in_model * max(largest.values(), default=0.0)
+    floors = {}
+    for result in results:
+        module, _, leaf = result.name.rpartition(".")
+        in_module = precision.noise_in_module * largest[module] if "bias" in leaf else 0.0
+        floors[result.name] = max(in_model, in_module) * math.sqrt(result.numel)
+    return floors
+
+
+def _is_multiple(measurement: Measurement, tolerance: float) -> bool:
+    """The factor must explain the error, not just shave it under the tolerance."""
+    return measurement.residual <= min(max(tolerance, 1e-15), measurement.error / 2)
+
+
+def _judge(result: ParameterResult, floor: float, tolerance: float) -> _Verdict:
+    everyone = tuple(range(len(result.ranks)))
+    if not math.isfinite(result.reference_norm):
+        return _Verdict("nonfinite", everyone, "reference")
+    if broken := tuple(i for i in everyone if not math.isfinite(result.ranks[i].norm)):
+        return _Verdict("nonfinite", broken)
+    largest = max(result.reference_norm, *(rank.norm for rank in result.ranks))
+    if largest == 0:
+        return _Verdict("zero")
+    wrong = tuple(i for i in everyone if result.ranks[i].error > tolerance)
+    multiple = bool(wrong) and all(_is_multiple(rank, tolerance) for rank in result.ranks)
+    if largest <= floor and not (multiple and result.numel >= 3):  # noise is never a clean multiple of other noise
+        return _Verdict("noise")
+    if not wrong and result.spread <= tolerance:
+        return _Verdict("ok")
+    if result.reference_norm and (empty := tuple(i for i in everyone if result.ranks[i].norm == 0)):
+        return _Verdict("missing", empty)
+    if result.spread > tolerance:
+        assert result.pooled is not None
+        pooled, count = result.pooled, len(everyone)
+        total = _is_multiple(pooled, tolerance) and math.isclose(pooled.factor * count, 1, rel_tol=tolerance)
+        return _Verdict("unsynced", wrong or everyone, "mean" if pooled.error <= tolerance else "sum" if total else "")
+    if multiple:
+        return _Verdict("scale", everyone)
+    return _Verdict("direction", wrong, "unexpected" if result.reference_norm == 0 else "")
+
+
+def _by_factor(results: list[ParameterResult], tolerance: float) -> list[list[ParameterResult]]:
+    groups: list[list[ParameterResult]] = []
+    for result in results:
+        factor = result.ranks[0].factor
+        close = (g for g in groups if math.isclose(g[0].ranks[0].factor, factor, rel_tol=max(tolerance, 1e-14)))
+        if (group := next(close, None)) is None:
+            groups.append(group := [])
+        group.append(result)
+    return groups
+
+
+def _shared_factor(results: list[ParameterResult]) -> float:
+    return max(results, key=lambda result: result.numel).ranks[0].factor
+
+
+def describe_factor(factor: float, world_size: int, tolerance: float) -> tuple[str, str]:
+    """A factor as "× 3 = the world size", and its usual cause."""
+    w, slack = world_size, max(tolerance, 1e-6)
+    known = [(-1.0, "× -1", "The sign is flipped.")]
+    if w > 1:
+        known += [
+            (w, f"× {w} = the world size", "Usual causes: a SUM where a mean was meant, or a loss multiplied by it."),
+            (1 / w, f"× 1/{w} = 1 / the world size", "Usual causes: averaging twice, or an own-slice gather."),
+            (w * w, f"× {w * w} = the world size squared", "Usual cause: a loss multiplied by it, and then a SUM."),
+            (1 / w / w, f"× 1/{w * w} = 1 / the world size squared", "Usual cause: dividing by it twice too often."),
+        ]
+    size = abs(factor)
+    if 1.5 < size < math.inf:
+        whole, cause = round(size), "Look for a loss scale, or a count of microbatches that is not divided out."
+        known.append((whole, f"× {whole}", cause))
+    elif 1e-9 < size < 0.75:
+        whole = round(1 / size)
+        known.append((1 / whole, f"× 1/{whole}", "Look for one division too many, or for clipping."))
+    matches = ((text, cause) for value, text, cause in known if math.isclose(factor, value, rel_tol=slack))
+    digits = 4 + (max(0, -math.floor(math.log10(abs(factor - 1))) - 2) if factor != 1 else 0)
+    return next(matches, (f"× {factor:.{digits}g}", ""))
+
+
+def _word(
+    verdict: _Verdict,
+    results: list[ParameterResult],
+    ranks: list[int],
+    factor: float | None,
+    tolerance: float,
+    world_size: int,
+) -> str:
+    where = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+    if factor is not None:
+        text, cause = describe_factor(factor, world_size, tolerance)
+        if not cause and all(result.numel == 1 for result in results):
+            cause = "A single number is always some multiple, so this factor may mean little."
+        return f"The gradient is the reference {text}. {cause}".strip()
+    match verdict.kind, verdict.note:
+        case "nonfinite", note:
+            return f"NaN or infinity {'in the reference' if note else f'on {where}'}."
+        case "missing", _:
+            return f"No gradient, or all zeros, on {where}, where the reference has one. Is the graph cut?"
+        case "unsynced", note:
+            spread = max(result.spread for result in results)
+            cause = f"Their {note} equals the reference, so only the all-reduce is missing." if note else ""
+            return f"Replicas disagree by up to {spread:.2g}; off on {where}. {cause}".strip()
+        case _, "unexpected":
+            return "There is a gradient where the reference has none."
+    worst = max((result.ranks[i] for result in results for i in verdict.ranks), key=lambda rank: rank.error)
+    text = f"Wrong, and not a multiple of the reference: error up to {worst.error:.2g}, at cosine {worst.cosine:.4f}."
+    if tolerance < 1e-3 < worst.error < 2e-2:
+        text += " If the step ran under autocast, pass that dtype to compare."
+    return text

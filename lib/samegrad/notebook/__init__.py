@@ -1,0 +1,1 @@
+"""What only a notebook needs: the magics and the widgets."""

@@ -1,0 +1,134 @@
+"""`%pool`, `%%ranks`, `%push`, `%pull` and `%trace`."""
+
+import ast
+import inspect
+import re
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+from samegrad.pool import Pool, devices
+from samegrad.pool.trace import Trace
+
+_WORKER_NAMES = {"torch", "dist", "rank", "world_size", "device", "display"}
+
+
+def register(shell: Any) -> None:
+    earlier = shell.magics_manager.registry.get("PoolMagics")  # %reload_ext must not orphan the pool
+    shell.register_magics(PoolMagics(shell, getattr(earlier, "_pool", None)))
+
+
+def parse_ranks(text: str) -> list[int] | None:
+    """ "0", "0,2", "0 2" or "1-3". Nothing means every rank."""
+    ranks: list[int] = []
+    for part in re.split(r"[,\s]+", text.strip("[] \t")) if text.strip() else []:
+        if not (match := re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part)):
+            raise UsageError(f"Cannot read {text.strip()!r} as ranks. Write 0, or 0,2, or 1-3.")
+        ranks += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return ranks if text.strip() else None
+
+
+def _split_ranks_option(line: str) -> tuple[list[int] | None, str]:
+    match = re.match(r"\s*--ranks[= ]\s*(\S+)(.*)", line)
+    return (parse_ranks(match[1]), match[2].strip()) if match else (None, line.strip())
+
+
+@magics_class
+class PoolMagics(Magics):
+    def __init__(self, shell: Any, pool: Pool | None) -> None:
+        super().__init__(shell)
+        self._shell, self._pool = shell, pool
+
+    def _running(self) -> Pool:
+        if self._pool is None or self._pool.closed:
+            raise UsageError("No pool is running. Start one with `%pool 2`.")
+        return self._pool
+
+    @magic_arguments()
+    @argument("what", nargs="?", help="a number of workers, or status, restart or stop")
+    @argument("--device", choices=devices.DEVICES, help="default: $SAMEGRAD_DEVICE, or auto")
+    @argument("--no-guard", action="store_true", help="do not check or trace collectives; for timing")
+    @argument("--connection-file", help="attach to a standing pool; default: $SAMEGRAD_CONNECTION_FILE")
+    @line_magic
+    def pool(self, line: str) -> Any:
+        """Start, resize or inspect the pool. Asking again for the same size keeps the workers and their variables.
+
+        With no argument, gives the `samegrad.Pool` itself.
+        """
+        options = parse_argstring(self.pool, line)
+        if options.what is None:
+            return self._running()
+        if options.what == "status":
+            return self._running().status()
+        if options.what == "stop":
+            self._running().close()
+        elif options.what == "restart":
+            self._running().restart()
+        elif re.fullmatch(r"-?\d+", options.what):
+            file = options.connection_file and options.connection_file.strip("'\"")
+            self._start(int(options.what), options.device, not options.no_guard, file)
+        else:
+            raise UsageError(f"%pool takes a number of workers, or status, restart or stop, not {options.what!r}.")
+        print(self._pool)
+        return None
+
+    def _start(self, size: int, device: str | None, guard: bool, file: str | None) -> None:
+        devices.check_world_size(size)
+        if self._pool is not None and not self._pool.closed and self._pool._serves(file):
+            self._pool._reform(size, device, fresh=False)
+            self._pool.guard = guard
+        else:
+            if self._pool is not None:
+                self._pool.close()
+            self._pool = Pool(size, device, guard, connection_file=file)
+
+    @cell_magic
+    def ranks(self, line: str, cell: str) -> None:
+        """Run the cell on every worker at once, or on chosen ranks: `%%ranks 0`, `%%ranks 0,2`, `%%ranks 1-3`.
+
+        Functions and classes of this notebook that the cell names are sent along.
+        """
+        number = len(self._shell.history_manager.input_hist_raw) - 1
+        source = "\n" + cell  # line 1 is the magic itself
+        self._running()._execute(source, parse_ranks(line), f"cell {number}", self._definitions(cell))
+
+    def _definitions(self, cell: str) -> dict[str, Any]:
+        try:
+            names = {node.id for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name)}
+        except (SyntaxError, ValueError):
+            return {}  # the workers report it, with the line
+        values = {name: self._shell.user_ns.get(name) for name in sorted(names - _WORKER_NAMES)}
+        return {
+            name: value
+            for name, value in values.items()
+            if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == "__main__"
+        }
+
+    @line_magic
+    def push(self, line: str) -> None:
+        """Copy variables of this notebook to the workers: `%push a b`, or `%push --ranks 0 a`."""
+        ranks, rest = _split_ranks_option(line)
+        names = rest.replace(",", " ").split()
+        if not names:
+            raise UsageError("Name the variables to push: `%push a b`.")
+        if unknown := [name for name in names if name not in self._shell.user_ns]:
+            raise UsageError(f"This notebook has no variable {', '.join(unknown)}.")
+        self._running()._assign({name: self._shell.user_ns[name] for name in names}, ranks)
+
+    @no_var_expand
+    @line_magic
+    def pull(self, line: str) -> list[Any]:
+        """The value of a name or an expression on each rank, as a list: `xs = %pull x`, or `%pull --ranks 0 x`."""
+        ranks, expression = _split_ranks_option(line)
+        if not expression:
+            raise UsageError("Name what to pull: `xs = %pull x`.")
+        return self._running().pull(expression, ranks)
+
+    @line_magic
+    def trace(self, line: str) -> Trace:
+        """The collectives of the latest `%%ranks` cell: `trace = %trace`, then `trace.plot()`."""
+        if line.strip():
+            raise UsageError("%trace takes no arguments.")
+        return self._running().trace()

@@ -1,0 +1,32 @@
+"""Widgets that redraw a figure from results that have already been measured."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+from matplotlib.figure import Figure
+
+
+def explore(draw: Callable[..., Figure], **choices: Sequence[Any]) -> ipywidgets.VBox:
+    """A row of buttons for each keyword, and under them the figure that `draw(**chosen)` gives."""
+    look = {"style": {"button_width": "auto", "description_width": "7em"}}
+    controls = {
+        name: ipywidgets.ToggleButtons(options=list(options), description=name.replace("_", " "), **look)
+        for name, options in choices.items()
+    }
+    image = ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+
+    def redraw(_: object = None) -> None:
+        draw(**{name: control.value for name, control in controls.items()}).savefig(png := io.BytesIO(), format="png")
+        image.value = png.getvalue()
+
+    for control in controls.values():
+        control.observe(redraw, "value")
+    redraw()
+    return _Explorer([*controls.values(), image])
+
+
+class _Explorer(ipywidgets.VBox):
+    def __repr__(self) -> str:
+        return "<A widget: run the notebook to use it>"

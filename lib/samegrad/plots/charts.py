@@ -1,0 +1,110 @@
+"""The lessons' general figures."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+
+from samegrad.plots import style
+from samegrad.plots.style import Plot, new_figure, styled
+
+
+@styled
+def plot_curves(
+    curves: Mapping[str, Mapping[float, float] | Sequence[float]],
+    xlabel: str,
+    ylabel: str,
+    title: str = "",
+    log: str = "",
+) -> Plot:
+    """Named curves, each `{x: y}` or a list of y. `log` names the axes that are logarithmic: "x", "y" or "xy"."""
+    figure = new_figure(8, 3.8, title)
+    axes = figure.subplots()
+    xs: set[float] = set()
+    for index, (label, curve) in enumerate(curves.items()):
+        points = dict(curve) if isinstance(curve, Mapping) else dict(enumerate(curve))
+        xs |= set(points)
+        look = {
+            "color": style.PALETTE[index % 8],
+            "marker": style.MARKERS[index % 8],
+            "linestyle": ["-", "--"][index % 2],
+        }
+        axes.plot(list(points), list(points.values()), label=label, markersize=5, **look)  # type: ignore[arg-type]
+    axes.set(xlabel=xlabel, ylabel=ylabel, yscale="log" if "y" in log else "linear")
+    if "y" in log:
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1e3 else (1,)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_locator(NullLocator())
+    if "x" in log:
+        axes.set_xscale("log")
+        axes.set_xticks(sorted(xs), [f"{x:g}" for x in sorted(xs)])
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(color=style.LIGHT, linewidth=0.6)
+    axes.legend()
+    return figure
+
+
+@styled
+def plot_bars(values: Mapping[str, float], xlabel: str, title: str = "", log: bool = False) -> Plot:
+    figure = new_figure(8, 1.2 + 0.42 * len(values), title)
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=style.BLUE, log=log), fmt="%.3g", padding=4)
+    axes.set(xlabel=xlabel)
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+    return figure
+
+
+@styled
+def plot_factors(cells: Mapping[str, Mapping[str, float | None]], title: str = "") -> Plot:
+    """A grid of `{row: {column: factor}}`. None stands for a gradient that is no multiple of the reference."""
+    columns = list(next(iter(cells.values())))
+    figure = new_figure(4.5 + 1.5 * len(columns), 1.0 + 0.4 * len(cells), title)
+    axes = figure.subplots()
+    for y, row in enumerate(cells.values()):
+        for x, factor in enumerate(row.values()):
+            if factor is None:
+                colour, text = style.RED, "wrong direction"
+            elif factor == 0:
+                colour, text = style.PURPLE, "no gradient"
+            elif math.isclose(factor, 1, rel_tol=1e-6):
+                colour, text = style.GREEN, "✓ same"
+            else:
+                colour, text = style.ORANGE, f"× {factor:.3g}" if factor > 1 or factor < 0 else f"× 1/{1 / factor:.3g}"
+            axes.barh(y, 0.96, height=0.9, left=x - 0.48, color=colour, alpha=0.45, linewidth=0)
+            axes.text(x, y, text, ha="center", va="center")
+    axes.set_xticks(range(len(columns)), columns)
+    axes.set_yticks(range(len(cells)), list(cells))
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(cells) - 0.5, -0.5))
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+@styled
+def plot_flow(flows: Mapping[str, Sequence[Sequence[float]] | torch.Tensor], title: str = "") -> Plot:
+    """For each named gather, `flow[owner][user]`: the gradient that reaches `owner`'s rows from `user`'s loss."""
+    size = len(next(iter(flows.values())))
+    figure = new_figure(3.4 * len(flows), 3.6, title)
+    for axes, (name, flow) in zip(figure.subplots(1, len(flows), squeeze=False)[0], flows.items()):
+        for owner in range(size):
+            colour = style.PALETTE[owner % 8]
+            for user in range(size):
+                if flow[owner][user]:
+                    arrow = {"arrowstyle": "-|>", "color": colour, "linewidth": 2, "shrinkA": 4, "shrinkB": 4}
+                    axes.annotate("", (owner, 0.2), (user, 0.88), arrowprops=arrow)
+                else:
+                    axes.plot([owner, user], [0.2, 0.88], color=style.LIGHT, linestyle=":", zorder=0)
+            box = {"boxstyle": "round", "facecolor": "white", "linewidth": 1.5}
+            axes.text(
+                owner, 1, f"loss of\nrank {owner}", ha="center", va="center", bbox={**box, "edgecolor": style.GREY}
+            )
+            text = f"x of rank {owner}\ngrad = {float(sum(flow[owner])):g}"
+            axes.text(owner, 0.08, text, ha="center", va="center", fontsize=10, bbox={**box, "edgecolor": colour})
+        axes.set(xlim=(-0.55, size - 0.45), ylim=(-0.08, 1.16), title=name)
+        axes.axis("off")
+    return figure

@@ -1,0 +1,69 @@
+"""One look for every figure: Okabe and Ito's colour-blind-safe palette, and type that reads on a projector."""
+
+import functools
+import io
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#F0E442",
+)
+GREY, LIGHT, BLACK = "#777777", "#DDDDDD", "#000000"
+PALETTE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW, BLACK]
+MARKERS = "os^Dv<>P"
+
+_SETTINGS: Any = {
+    "font.size": 11,
+    "axes.titlesize": 11,
+    "figure.titlesize": 13,
+    "figure.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.facecolor": "white",
+}
+
+_P = ParamSpec("_P")
+
+
+class Plot(Figure):
+    """A figure that a notebook can show although pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
+    def __repr__(self) -> str:
+        return "<Figure>"
+
+
+def new_figure(width: float, height: float, title: str = "") -> Plot:
+    figure = Plot(figsize=(width, height), dpi=90, layout="constrained")
+    if title:
+        figure.suptitle(title)
+    return figure
+
+
+def styled(draw: Callable[_P, Plot]) -> Callable[_P, Plot]:
+    @functools.wraps(draw)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Plot:
+        with matplotlib.rc_context(_SETTINGS):
+            return draw(*args, **kwargs)
+
+    return wrapper
+
+
+def literal(text: str, limit: int = 60) -> str:
+    """A user's name as a label: not read as maths, and shortened in the middle."""
+    if len(text) > limit:
+        text = f"{text[: limit // 3]}…{text[limit // 3 - limit + 1 :]}"
+    return text.replace("$", r"\$")

@@ -1,0 +1,55 @@
+"""Loading pretrained models, with a clear word when one cannot be had."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_FILES = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+
+
+class ModelUnavailable(RuntimeError):
+    pass
+
+
+def model_path(name: str) -> str:
+    """A folder with the model's files: `name` itself, the cached copy, or a fresh download."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if os.path.isdir(name):
+        return name
+    disable_progress_bars()
+    cause: Exception | None = None
+    for offline in (True, False):
+        try:
+            path = str(snapshot_download(name, allow_patterns=_FILES, local_files_only=offline))
+        except Exception as error:  # the hub and its HTTP client raise many unrelated types
+            cause = error
+            continue
+        if os.path.exists(f"{path}/config.json") and any(file.endswith(".safetensors") for file in os.listdir(path)):
+            return path
+    raise ModelUnavailable(
+        f"The model {name} is not cached and could not be downloaded ({type(cause).__name__}). "
+        f"With a network, fetch it by: hf download {name}"
+    ) from cause
+
+
+def have_model(name: str) -> bool:
+    """Whether a lesson can run its cells on this model. With SAMEGRAD_REQUIRE_MODELS=1, a missing one is an error."""
+    try:
+        model_path(name)
+    except ModelUnavailable as error:
+        if os.environ.get("SAMEGRAD_REQUIRE_MODELS") == "1":
+            raise
+        print(f"Skipped. {error}")
+        return False
+    return True
+
+
+def load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Call a `from_pretrained` without its progress bars."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    return loader(model_path(name), **options)

@@ -1,0 +1,38 @@
+"""Measures activation memory the same way on any device."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+
+class _Saved:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor.detach()
+
+
+def peak_saved_bytes(step: Callable[[], object], model: torch.nn.Module) -> int:
+    """The most bytes that autograd held for a backward at any moment of `step()`, not counting `model`'s weights."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    holders: Counter[int] = Counter()
+    held = peak = 0
+
+    def release(address: int, size: int) -> None:
+        nonlocal held
+        holders[address] -= 1
+        held -= size if holders[address] == 0 else 0
+
+    def pack(tensor: torch.Tensor) -> _Saved:
+        nonlocal held, peak
+        saved, storage = _Saved(tensor), tensor.untyped_storage()
+        if (address := storage.data_ptr()) not in weights:
+            held += storage.nbytes() if holders[address] == 0 else 0
+            holders[address] += 1
+            peak = max(peak, held)
+            weakref.finalize(saved, release, address, storage.nbytes())
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.tensor):
+        step()
+    return peak

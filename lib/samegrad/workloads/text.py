@@ -1,0 +1,54 @@
+"""Real text that needs no download (the standard library's docstrings and code), and MiniLM to embed it."""
+
+import ast
+import random
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from samegrad.workloads.hub import MINILM, load
+from samegrad.workloads.lora import add_lora
+
+_MODULES = (
+    "argparse calendar configparser difflib ftplib gzip heapq imaplib inspect ipaddress mailbox pdb "
+    "pydoc shutil smtplib statistics tarfile tempfile textwrap threading traceback turtle"
+)
+
+
+def stdlib_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
+    """(First line of a docstring, the function without it) pairs. Which ones depends on the Python version."""
+    pairs = {}
+    for module in _MODULES.split():
+        path = Path(sysconfig.get_path("stdlib"), f"{module}.py")
+        for node in ast.walk(ast.parse(path.read_bytes() if path.exists() else "")):
+            if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (doc := ast.get_docstring(node)):
+                node.body = node.body[1:]
+                pairs[doc.splitlines()[0]] = ast.unparse(node)
+    usable = [(summary, code) for summary, code in pairs.items() if len(summary.split()) >= 4]
+    if count > len(usable):
+        raise ValueError(f"Only {len(usable)} pairs are available, not {count}.")
+    return random.Random(seed).sample(usable, count)
+
+
+class SentenceEncoder(nn.Module):
+    """A pretrained BERT-style model with mean pooling, and LoRA on its attention. Dropout is off until `.train()`."""
+
+    def __init__(self, name: str = MINILM) -> None:
+        from transformers import AutoModel, AutoTokenizer
+
+        super().__init__()
+        self.tokenizer = load(AutoTokenizer.from_pretrained, name)
+        self.bert = add_lora(load(AutoModel.from_pretrained, name), ["query", "key", "value"])
+        self.eval()
+
+    def tokenize(self, texts: list[str], max_length: int = 48) -> dict[str, torch.Tensor]:
+        batch = self.tokenizer(list(texts), padding=True, truncation=True, max_length=max_length, return_tensors="pt")
+        return {name: value.to(next(self.parameters()).device) for name, value in batch.items()}
+
+    def forward(self, attention_mask: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        hidden = self.bert(attention_mask=attention_mask, **inputs).last_hidden_state
+        return F.normalize((hidden * attention_mask[..., None]).sum(dim=1), dim=-1)

@@ -1,0 +1,69 @@
+"""A two-tower retrieval model small enough to check to the last digit, and its one-process gradient."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+WIDTH = 10
+
+
+class Encoder(nn.Module):
+    """A two-layer MLP whose outputs have unit length."""
+
+    def __init__(self, hidden: int = 16, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.hidden, self.dropout, self.out = nn.Linear(WIDTH, hidden), nn.Dropout(dropout), nn.Linear(hidden, 8)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return F.normalize(self.out(self.dropout(self.hidden(rows).tanh())), dim=-1)
+
+
+class TwoTowers(nn.Module):
+    """In float64, with the same weights wherever it is built."""
+
+    def __init__(self, hidden: int = 16, dropout: float = 0.0, seed: int = 0) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.query, self.doc = Encoder(hidden, dropout).double(), Encoder(hidden, dropout).double()
+        self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07), dtype=torch.float64))
+
+    def forward(self, queries: torch.Tensor, docs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.query(queries), self.doc(docs), self.log_scale.exp()
+
+
+def make_batch(
+    queries: int = 12, docs_per_query: int = 1, seed: int = 1, device: torch.device | str = "cpu"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The whole batch, the same wherever it is made. Each query's positive is followed by its hard negatives."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(queries * (1 + docs_per_query), WIDTH, generator=generator, dtype=torch.float64).to(device)
+    return rows[:queries], rows[queries:]
+
+
+def whole_batch_loss(
+    queries: torch.Tensor, docs: torch.Tensor, scale: torch.Tensor | float, symmetric: bool = False
+) -> torch.Tensor:
+    """InfoNCE from its definition."""
+    scores = scale * torch.einsum("qe,de->qd", queries, docs)
+    to_positives = scores[:, :: len(docs) // len(queries)]
+    forward = (scores.logsumexp(dim=1) - to_positives.diagonal()).mean()
+    backward = (to_positives.logsumexp(dim=0) - to_positives.diagonal()).mean()
+    return (forward + backward) / 2 if symmetric else forward
+
+
+def gradients(model: nn.Module) -> dict[str, torch.Tensor | None]:
+    """A copy of the trainable parameters' gradients, which later steps leave alone."""
+    trainable = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return {name: None if grad is None else grad.clone() for name, grad in trainable.items()}
+
+
+def reference_gradients(
+    queries: torch.Tensor, docs: torch.Tensor, symmetric: bool = False
+) -> dict[str, torch.Tensor | None]:
+    model = TwoTowers().to(queries.device)
+    q, d, scale = model(queries, docs)
+    whole_batch_loss(q, d, scale, symmetric).backward()
+    return gradients(model)

@@ -1,0 +1,40 @@
+"""Run lessons (all, or those named) on the CPU and save their outputs, which `pytest --nbval` compares against."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    options: dict[str, Any] = {"timeout": 900, "record_timing": False, "store_widget_state": False}
+    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}, **options).execute()
+    for cell in notebook.cells:
+        outputs: list[Any] = []
+        for output in cell.get("outputs", []):
+            if output.get("name") == "stderr":
+                raise SystemExit(f"{path.name} wrote to stderr, and was left as it was:\n{output.text}")
+            if output.get("name") == "stdout" and outputs and outputs[-1].get("name") == "stdout":
+                outputs[-1].text += output.text
+            elif output.get("data") != {}:  # an emptied progress display
+                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)  # dies with its kernel
+                outputs.append(output)
+        if cell.cell_type == "code":
+            cell.outputs = outputs
+    notebook.metadata.language_info = {"name": "python"}
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    os.environ.update(SAMEGRAD_DEVICE="cpu", SAMEGRAD_REQUIRE_MODELS="1")
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.pop("SAMEGRAD_CONNECTION_FILE", None)
+    for lesson in (
+        map(Path, sys.argv[1:]) if sys.argv[1:] else sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+    ):
+        refresh(lesson)
+        print(f"refreshed {lesson.name}")

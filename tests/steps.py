@@ -1,0 +1,128 @@
+"""The lessons' steps, as functions that run on the workers of any pool, whatever its device."""
+
+import itertools
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import samegrad
+from samegrad.kernels import all_reduce_gradients, contrastive_loss, gradcache_step, token_weighted
+from samegrad.workloads import tokens, towers
+
+
+def mine(rows, counts, each=1):
+    return rows.split([count * each for count in counts])[dist.get_rank()]
+
+
+def assert_exact(actual, reference):
+    samegrad.compare(actual, reference, tolerance=1e-12).assert_ok()
+
+
+def contrastive_step(counts, docs_per_query=1, symmetric=False):
+    device = samegrad.current_device()
+    queries, docs = towers.make_batch(sum(counts), docs_per_query, device=device)
+    model = DistributedDataParallel(towers.TwoTowers().to(device))
+    embeddings = model(mine(queries, counts), mine(docs, counts, docs_per_query))
+    loss, accuracy = contrastive_loss(*embeddings, symmetric=symmetric, return_accuracy=True)
+    loss.backward()
+    return towers.gradients(model), loss.item(), accuracy.item()
+
+
+def token_step(lengths, counts, microbatches=1):
+    device = samegrad.current_device()
+    inputs, targets = (mine(rows, counts) for rows in tokens.make_token_batch(lengths, device=device))
+    model = tokens.make_language_model().to(device)
+    for x, y in zip(inputs.tensor_split(microbatches), targets.tensor_split(microbatches)):
+        summed = torch.nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten(), reduction="sum")
+        token_weighted(summed, (targets != tokens.IGNORE).sum()).backward()
+    all_reduce_gradients(model)
+    return towers.gradients(model)
+
+
+def token_reference(lengths):
+    model, (inputs, targets) = tokens.make_language_model(), tokens.make_token_batch(lengths)
+    tokens.whole_batch_token_loss(model(inputs), targets).backward()
+    return model
+
+
+def wrapped(encoder, wrapper):
+    if wrapper == "plain":
+        return encoder
+    if wrapper.startswith("fsdp"):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.device_mesh.init_device_mesh(samegrad.current_device().type, (dist.get_world_size(),))
+        fully_shard(encoder.hidden, mesh=mesh)
+        encoder = fully_shard(encoder, mesh=mesh)
+    else:
+        encoder = DistributedDataParallel(encoder, find_unused_parameters=wrapper == "ddp_find_unused")
+    return (lambda rows: encoder(rows)) if wrapper.endswith("hidden") else encoder
+
+
+def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=1):
+    """The gradients of `steps` accumulated GradCache steps, and of the same in one process with the same masks."""
+    device = samegrad.current_device()
+    queries, docs = towers.make_batch(sum(counts), 2, device=device)
+    model, plain = (towers.TwoTowers(dropout=dropout).to(device) for _ in range(2))
+    names = ("query", "query") if shared else ("query", "doc")
+    encoders = {name: wrapped(getattr(model, name), wrapper) for name in dict.fromkeys(names)}
+    for step in range(steps):
+        torch.manual_seed(100 * step + dist.get_rank())
+        gradcache_step(
+            [encoders[name] for name in names],
+            [mine(queries, counts), mine(docs, counts, 2)],
+            lambda q, d: contrastive_loss(q, d, model.log_scale.exp()),
+            chunk_size,
+        )
+        parts = [], []
+        for rank, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):
+            torch.manual_seed(100 * step + rank)
+            for part, name, rows in zip(parts, names, (queries[start:stop], docs[2 * start : 2 * stop])):
+                part += [getattr(plain, name)(chunk) for chunk in rows.split(chunk_size)]
+        towers.whole_batch_loss(*map(torch.cat, parts), plain.log_scale.exp()).backward()
+    whole = {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in towers.gradients(model).items()}
+    return whole, towers.gradients(plain)
+
+
+def assert_cached_step_exact(pool, *args, **options):
+    actual, reference = zip(*pool.run(cached_step, *args, **options))
+    assert_exact(actual, reference[0])
+    for name, first in actual[0].items():
+        assert all(first is other[name] is None or torch.equal(first, other[name]) for other in actual), name
+
+
+def mixed_precision_step(dtype, use_scaler):
+    """GradCache under autocast, and the plain step under the same autocast."""
+    device = samegrad.current_device()
+    queries, docs = (rows.float() for rows in towers.make_batch(12, device=device))
+    counts = [12 // dist.get_world_size()] * dist.get_world_size()
+    model, plain = (towers.TwoTowers().float().to(device) for _ in range(2))
+    scaler = torch.amp.GradScaler(device.type, init_scale=64.0) if use_scaler else None
+    with torch.autocast(device.type, dtype):
+        loss = gradcache_step(
+            [DistributedDataParallel(model.query), model.doc],
+            [mine(queries, counts), mine(docs, counts)],
+            lambda q, d: contrastive_loss(q, d, model.log_scale.exp()),
+            2,
+            scaler=scaler,
+        )
+        embeddings = plain(queries, docs)
+    (expected := towers.whole_batch_loss(*(each.float() for each in embeddings))).backward()
+    if scaler:
+        scaler.unscale_(torch.optim.SGD(model.parameters()))
+    dist.all_reduce(loss)
+    return towers.gradients(model), towers.gradients(plain), loss.item() / len(counts) / expected.item()
+
+
+def vision_step(count=7):
+    from samegrad.workloads.vision import VisionLanguageEncoder, shape_pairs
+
+    model, plain = (VisionLanguageEncoder().to(samegrad.current_device()) for _ in range(2))
+    pairs = shape_pairs(count)
+    texts, images = zip(*pairs[dist.get_rank() :: dist.get_world_size()])
+    inputs = [model.text_batch(texts), model.image_batch(images)]
+    gradcache_step(DistributedDataParallel(model), inputs, lambda q, d: contrastive_loss(q, d, 10.0), 2)
+    texts, images = zip(*pairs)
+    towers.whole_batch_loss(plain(**plain.text_batch(texts)), plain(**plain.image_batch(images)), 10.0).backward()
+    return towers.gradients(model), towers.gradients(plain)
