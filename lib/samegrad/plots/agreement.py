@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import textwrap
 from typing import TYPE_CHECKING
 
@@ -47,7 +46,7 @@ def plot_report(report: "Report", title: str = "") -> Plot:
     _draw_points(report, errors, factors)
     _draw_ranks(report, ranks)
     rows = _rows_to_name(report)
-    shared = os.path.commonprefix(names).rpartition(".")[0] if max(map(len, names)) > 44 and len(names) > 1 else ""
+    shared = _shared_path(names) if max(map(len, names)) > 44 else ""
     errors.set_ylabel(literal(shared))
     errors.set_yticks(rows, [literal(names[row].removeprefix(f"{shared}."), 44) for row in rows], fontsize=9)
     errors.set_ylim(len(names) - 0.5, -0.5)
@@ -56,6 +55,11 @@ def plot_report(report: "Report", title: str = "") -> Plot:
     handles = [Line2D([], [], color=c, marker=m, linestyle="", label=label) for c, m, label in present]
     figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 6))
     return figure
+
+
+def _shared_path(names: list[str]) -> str:
+    levels = zip(*(name.split(".")[:-1] for name in names))
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _rows_to_name(report: "Report") -> list[int]:

@@ -23,6 +23,7 @@ OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter_tensor", "input_tensor", "output_tensor"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor_coalesced", "inputs", "outputs"),
     "gather_": ("gather", "input_tensors", "output_tensors"),
+    "gather_into_tensor_": ("gather_into_tensor", "input_tensor", "output_tensor"),
     "scatter_": ("scatter", "output_tensors", "output_tensors"),
     "alltoall_": ("all_to_all", "input_tensors", "output_tensors"),
     "alltoall_base_": ("all_to_all_single", "input", "output"),

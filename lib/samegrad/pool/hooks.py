@@ -68,7 +68,7 @@ class Hooks:
         wanted = wanted or self.stage_on is not None
         if wanted and not self._libraries:
             self._libraries = [torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional")]
-            for name in calls.OPERATORS:
+            for name in [name for name in calls.OPERATORS if hasattr(torch.ops.c10d, name)]:
                 self._libraries[0].impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
             self._libraries[1].impl("wait_tensor", self._wait_tensor, "BackendSelect", with_keyset=True)
         while self._libraries and not wanted:
@@ -140,12 +140,12 @@ class Hooks:
             event.ended = time.time()
             if not call["blocking"]:
                 self._batch = [*(t for t in self._batch if not t.met), ticket]
-        elif call["blocking"] and not call["c10d"]:
+        elif call["blocking"] and not ticket.is_transfer:
             self._backend_wait(work)
             self._mark_finished(work, [ticket])
         else:
             self._tickets[work] = [ticket]
-            if not call["blocking"] and not ticket.is_transfer:
+            if not ticket.is_transfer:
                 _on_completion(work, lambda: setattr(event, "ended", event.ended or time.time()))
         if call["inside"] == "DDP" and call["backward"]:
             self._wait_after_backward(ticket)

@@ -27,6 +27,7 @@ def settle(guard: Guard, waits: hooks.Hooks, order: Message) -> None:
             work.wait()
     for ticket in list(guard.works):
         waits.finish(ticket)
+    hooks.set_groups_made(order["groups_made"])
     if not order["failed"]:
         return
 
@@ -37,7 +38,6 @@ def settle(guard: Guard, waits: hooks.Hooks, order: Message) -> None:
     if order["mid_step"]:
         _reset_wrapped_models()
     if not order["regroup"]:
-        hooks.set_groups_made(order["groups_made"])
         dist.barrier()  # proof that the group works; if it hangs or raises, the pool restarts
 
 

@@ -42,6 +42,9 @@ def stand_in(debt: Message, groups: dict[str, dist.ProcessGroup]) -> tuple[Any, 
         if operator == "scatter_":
             own, all_parts = all_parts, own
         arguments[all_parts] = [[arguments[own][0].clone() for _ in members]] if me == arguments["root_rank"] else []
+    elif operator == "gather_into_tensor_":
+        own = arguments["input_tensor"]
+        arguments["output_tensor"] = own.new_zeros(own.numel() * len(members) * (me == arguments["root_rank"]))
     elif "sends" in call:
         _mirror_splits(arguments, calls, call, me)
     return getattr(torch.ops.c10d, operator).default, arguments
