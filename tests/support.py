@@ -51,6 +51,19 @@ def assert_next_cell_is_right(pool):
     ]
 
 
+def error_on_every_rank(pool, call, message):
+    """A rank that did not raise would be left waiting under torchrun."""
+
+    def attempt():
+        try:
+            call()
+        except Exception as error:
+            return str(error)
+
+    for text in pool.run(attempt):
+        assert re.search(message, text or "no error"), text
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -4,19 +4,36 @@
 make the call. Nothing here starts a group, seeds, prints or turns autocast on.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from samegrad.kernels.contrastive import LogitScale, contrastive_loss
 from samegrad.kernels.gather import gather_with_grad
 from samegrad.kernels.gradcache import gradcache_step
+from samegrad.kernels.llama import llama_layers
 from samegrad.kernels.scaling import global_mean, sum_over_ranks, token_weighted
 from samegrad.kernels.sync import all_reduce_gradients
 
+if TYPE_CHECKING:
+    from samegrad.kernels.pipeline import Pipeline
+
 __all__ = [
     "LogitScale",
+    "Pipeline",
     "all_reduce_gradients",
     "contrastive_loss",
     "gather_with_grad",
     "global_mean",
     "gradcache_step",
+    "llama_layers",
     "sum_over_ranks",
     "token_weighted",
 ]
+
+_SLOW_TO_IMPORT = {"Pipeline": "pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SLOW_TO_IMPORT:
+        raise AttributeError(f"module 'samegrad.kernels' has no attribute {name!r}")
+    return getattr(import_module(f"samegrad.kernels.{_SLOW_TO_IMPORT[name]}"), name)

@@ -1,6 +1,8 @@
 """Process-group questions that also have an answer in a single process."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,21 +14,30 @@ Group = Any  # a ProcessGroup, or None for the default; torch builds without dis
 def size_of(group: Group) -> int:
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return 1
-    if dist.get_rank(group) < 0:
-        raise ValueError(f"Rank {dist.get_rank()} is not a member of the group that it passed.")
-    return dist.get_world_size(group)
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"Rank {dist.get_rank()} is not a member of the group that it passed.")
+        raise TypeError(f"group must be a process group or None, not a {type(group).__name__}.")
+    return int(dist.get_world_size() if group is None else group.size())
 
 
 def rank_in(group: Group) -> int:
-    return dist.get_rank(group) if size_of(group) > 1 else 0
+    """Asks the group itself, which also works for one that reaches beyond this process's world."""
+    return 0 if size_of(group) == 1 else dist.get_rank() if group is None else int(group.rank())
+
+
+def device_of(group: Group) -> torch.device:
+    """Where the group wants its tensors: on the CPU, if it can take them there."""
+    if size_of(group) == 1 or torch.device("cpu") in (group or dist.group.WORLD)._device_types:
+        return torch.device("cpu")
+    return torch.device(torch.accelerator.current_accelerator() or "cpu")
 
 
 def exchange(numbers: list[int], group: Group) -> list[list[int]]:
     """Every rank's integers. Kernels check these, not only their own, so that all ranks raise together."""
     if size_of(group) == 1:
         return [numbers]
-    on_cpu = "cpu:" in dist.get_backend_config(group)
-    mine = torch.tensor(numbers, dtype=torch.int64, device="cpu" if on_cpu else torch.accelerator.current_accelerator())
+    mine = torch.tensor(numbers, dtype=torch.int64, device=device_of(group))
     everyone = [torch.empty_like(mine) for _ in range(size_of(group))]
     dist.all_gather(everyone, mine, group=group)
     return torch.stack(everyone).tolist()
@@ -37,6 +48,35 @@ def exchange_objects(value: Any, group: Group) -> list[Any]:
     if len(everyone) > 1:
         dist.all_gather_object(everyone, value, group=group)
     return everyone
+
+
+@contextlib.contextmanager
+def raising_together(group: Group) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all, so that none is left waiting in a later collective."""
+    try:
+        yield
+    except Exception as error:
+        if size_of(group) > 1:
+            exchange([1], group)
+            exchange_objects(str(error), group)
+        raise
+    if [1] in exchange([0], group):
+        rank, cause = next(each for each in enumerate(exchange_objects(None, group)) if each[1] is not None)
+        raise ValueError(f"On rank {rank}: {cause}")
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """A collective, for a DTensor."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
 
 def digest(value: object) -> int:

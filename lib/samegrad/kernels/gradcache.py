@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels import _wrappers
-from samegrad.kernels._group import Group, exchange, exchange_objects, size_of
+from samegrad.kernels._group import Group, exchange, exchange_objects, is_sharded, size_of
 from samegrad.kernels.chunking import Batch, split_batch
 from samegrad.kernels.replay import RandomState
-from samegrad.kernels.sync import all_reduce_gradients, is_sharded
+from samegrad.kernels.sync import all_reduce_gradients
 
 Encoder = Callable[..., torch.Tensor]
 

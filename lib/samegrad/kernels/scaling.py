@@ -10,7 +10,7 @@ def global_mean(mean_loss: torch.Tensor, rows: int, group: Group = None) -> torc
 
     With equal row counts this changes nothing. A rank without rows contributes zero, though its own mean is NaN.
     """
-    share = _share(rows, group)
+    share = share_of_one(rows, group)
     return mean_loss * (rows * share) if rows else mean_loss.nan_to_num() * 0
 
 
@@ -26,10 +26,10 @@ def token_weighted(summed_loss: torch.Tensor, tokens: int | torch.Tensor, group:
     Each call is a collective, so where ranks have different numbers of microbatches, call it once on a tensor
     of one and multiply by the result.
     """
-    return summed_loss * _share(tokens, group)
+    return summed_loss * share_of_one(tokens, group)
 
 
-def _share(count: int | torch.Tensor, group: Group) -> float:
+def share_of_one(count: int | torch.Tensor, group: Group) -> float:
     """The weight of one item: 1 / the global count, times the world size that the average will divide by."""
     valid = float(count) >= 0 and float(count).is_integer()
     counts = [each for (each,) in exchange([int(count) if valid else -1], group)]

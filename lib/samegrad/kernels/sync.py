@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from samegrad.kernels._group import Group, digest, exchange, size_of
+from samegrad.kernels._group import Group, digest, exchange, is_sharded, size_of
 
 
 @torch.no_grad()
@@ -56,10 +56,6 @@ def all_reduce_gradients(
     for (parameter, state), gradient in zip(used.items(), gradients):
         if state == 1:
             parameter.grad = gradient.to_sparse(1)
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "placements")
 
 
 def _buckets(tensors: list[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:

@@ -1,13 +1,17 @@
 """The lessons' general figures."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from samegrad.plots import style
 from samegrad.plots.style import Plot, new_figure, styled
+
+if TYPE_CHECKING:
+    from samegrad.agreement import Report
 
 
 @styled
@@ -59,22 +63,37 @@ def plot_bars(values: Mapping[str, float], xlabel: str, title: str = "", log: bo
     return figure
 
 
-@styled
 def plot_factors(cells: Mapping[str, Mapping[str, float | None]], title: str = "") -> Plot:
     """A grid of `{row: {column: factor}}`. None stands for a gradient that is no multiple of the reference."""
+
+    def look(factor: float | None) -> tuple[str, str]:
+        if factor is None:
+            return style.RED, "wrong direction"
+        if factor == 0:
+            return style.PURPLE, "no gradient"
+        if math.isclose(factor, 1, rel_tol=1e-6):
+            return style.GREEN, "✓ same"
+        return style.ORANGE, f"× {factor:.3g}" if factor > 1 or factor < 0 else f"× 1/{1 / factor:.3g}"
+
+    return _plot_grid(cells, look, title)
+
+
+def plot_errors(reports: Mapping[str, Mapping[str, "Report"]], title: str = "") -> Plot:
+    """A grid of `{row: {column: report}}`, each shown by its verdict and its largest relative error."""
+
+    def look(report: "Report") -> tuple[str, str]:
+        return (style.GREEN, f"✓ {report.max_error:.0e}") if report.ok else (style.RED, f"✗ {report.max_error:.2g}")
+
+    return _plot_grid(reports, look, title)
+
+
+@styled
+def _plot_grid(cells: Mapping[str, Mapping[str, Any]], look: Callable[[Any], tuple[str, str]], title: str) -> Plot:
     columns = list(next(iter(cells.values())))
     figure = new_figure(4.5 + 1.5 * len(columns), 1.0 + 0.4 * len(cells), title)
     axes = figure.subplots()
     for y, row in enumerate(cells.values()):
-        for x, factor in enumerate(row.values()):
-            if factor is None:
-                colour, text = style.RED, "wrong direction"
-            elif factor == 0:
-                colour, text = style.PURPLE, "no gradient"
-            elif math.isclose(factor, 1, rel_tol=1e-6):
-                colour, text = style.GREEN, "✓ same"
-            else:
-                colour, text = style.ORANGE, f"× {factor:.3g}" if factor > 1 or factor < 0 else f"× 1/{1 / factor:.3g}"
+        for x, (colour, text) in enumerate(map(look, row.values())):
             axes.barh(y, 0.96, height=0.9, left=x - 0.48, color=colour, alpha=0.45, linewidth=0)
             axes.text(x, y, text, ha="center", va="center")
     axes.set_xticks(range(len(columns)), columns)

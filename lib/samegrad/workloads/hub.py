@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM, SMOLLM_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FILES = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
 
 

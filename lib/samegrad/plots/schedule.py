@@ -1,0 +1,87 @@
+"""A pipeline schedule, drawn from the forwards and backwards that really ran."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from samegrad.plots import style
+from samegrad.plots.style import Plot, new_figure, styled
+
+if TYPE_CHECKING:
+    from samegrad.kernels.schedules import Action
+
+_COLOURS = {
+    "forward": style.SKY,
+    "backward": style.ORANGE,
+    "input backward": style.PURPLE,
+    "weight backward": style.YELLOW,
+}
+_LIVE = {"forward": 1, "backward": -1, "input backward": 0, "weight backward": -1}
+
+
+def logical_time(actions: Sequence["Action"]) -> list["Action"]:
+    """The same order on ideal machines: messages are free, a whole backward costs 2, and everything else 1."""
+    queues = {a.rank: [b for b in actions if b.rank == a.rank][::-1] for a in actions}
+    free, last = dict.fromkeys(queues, 0.0), max(action.stage for action in actions)
+    ready: dict[tuple[str, int, int], float] = {}
+    timed: list[Action] = []
+    while len(timed) < len(actions):
+        before = len(timed)
+        for rank, queue in queues.items():
+            if not queue:
+                continue
+            kind, _, stage, microbatch, *_ = queue[-1]
+            way, source = ("forward", stage - 1) if kind == "forward" else ("backward", stage + 1)
+            sends = kind != "weight backward"
+            arrival = ready.get((way, source, microbatch)) if sends and 0 <= source <= last else 0.0
+            if arrival is not None:
+                start = max(free[rank], arrival)
+                free[rank] = start + (2 if kind == "backward" else 1)
+                if sends:
+                    ready[way, stage, microbatch] = free[rank]
+                timed.append(queue.pop()._replace(start=start, end=free[rank]))
+        if len(timed) == before:
+            raise ValueError("Some stage's actions are missing. Pass those of every rank of one pipeline, for one step.")
+    return timed
+
+
+def bubble(actions: Sequence["Action"]) -> float:
+    """The share of the ranks' time, from the first start to the last end, in which they compute nothing."""
+    span = max(action.end for action in actions) - min(action.start for action in actions)
+    return 1 - sum(action.end - action.start for action in actions) / span / len({action.rank for action in actions})
+
+
+@styled
+def plot_schedule(actions: Sequence["Action"], title: str = "", logical: bool = True) -> Plot:
+    """A lane a rank, each box numbered by its microbatch; and how many microbatches' activations each rank holds."""
+    timed = logical_time(actions) if logical else list(actions)
+    origin, unit = min(action.start for action in timed), 1 if logical else 1e3
+    span, ranks = (max(action.end for action in timed) - origin) * unit, max(action.rank for action in timed) + 1
+    figure = new_figure(11, 2.9 + 0.38 * ranks, title)
+    lanes, memory = figure.subplots(2, sharex=True, height_ratios=[0.38 * ranks, 1.1])
+    for rank in range(ranks):
+        own = [action for action in timed if action.rank == rank]
+        boxes = [((a.start - origin) * unit, (a.end - a.start) * unit) for a in own]
+        lanes.broken_barh([(0, span)], (rank - 0.42, 0.84), color=style.LIGHT, linewidth=0)
+        colours = [_COLOURS[action.kind] for action in own]
+        lanes.broken_barh(boxes, (rank - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=0.5)
+        for action, (start, width) in zip(own, boxes):
+            if width > span / 110:
+                look = {"fontsize": 9 if span / width < 70 else 6, "weight": "bold" if action.stage >= ranks else None}
+                lanes.text(start + width / 2, rank, str(action.microbatch), ha="center", va="center", **look)  # type: ignore[arg-type]
+        live = [0, *accumulate(_LIVE[action.kind] for action in own)]
+        times = [0, *(start + width for start, width in boxes)]
+        line = {"color": style.PALETTE[rank % 8], "linestyle": ["-", "--", "-.", ":"][rank % 4]}
+        memory.step(times, live, where="post", label=f"rank {rank}: {max(live)}", **line)
+    lanes.set_yticks(range(ranks), [f"rank {rank}" for rank in range(ranks)])
+    lanes.set(ylim=(ranks - 0.5, -0.5), xlim=(0, span))
+    memory.set(xlabel="logical time (one forward = 1)" if logical else "time (ms)", ylabel="live\nactivations")
+    memory.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    memory.legend(title="peak", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+    used = {kind: colour for kind, colour in _COLOURS.items() if any(action.kind == kind for action in timed)}
+    handles = [Patch(color=colour, label=kind) for kind, colour in (used | {"idle": style.LIGHT}).items()]
+    lanes.legend(handles=handles, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+    return figure

@@ -1,0 +1,50 @@
+"""A Llama small and precise enough to check to the last digit, and real text for the pretrained one."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from samegrad.workloads.hub import SMOLLM, load
+from samegrad.workloads.text import stdlib_pairs
+from samegrad.workloads.tokens import VOCABULARY
+
+
+def tiny_llama(seed: int = 0, family: str = "llama", **settings: Any) -> Any:
+    """In float64, norms included: transformers' own round through float32, which leaves errors of 1e-7."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "head_dim": 4, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+    defaults = {**sizes, **heads, **tokens, "tie_word_embeddings": True, "initializer_range": 0.2, "use_cache": False}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings))
+        for name, module in list(model.named_modules()):
+            if type(module).__name__.endswith("RMSNorm"):
+                model.set_submodule(name, norm := nn.RMSNorm(module.weight.shape, eps=1e-6))
+                nn.init.normal_(norm.weight, mean=1.0, std=0.1)
+    return model.double()
+
+
+def smollm(name: str = SMOLLM, dtype: torch.dtype = torch.float32) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return load(AutoModelForCausalLM.from_pretrained, name, dtype=dtype)
+
+
+def smollm_tokenizer(name: str = SMOLLM) -> Any:
+    from transformers import AutoTokenizer
+
+    return load(AutoTokenizer.from_pretrained, name)
+
+
+def docstring_examples(count: int, max_length: int) -> tuple[list[list[int]], list[int]]:
+    """Tokens of "a docstring, then its function", and how many of each row's are the prompt."""
+    tokenizer, rows, prompts = smollm_tokenizer(), [], []
+    for summary, code in stdlib_pairs(count):
+        prompt = tokenizer(f"# {summary}\n").input_ids[: max_length // 2]
+        rows.append((prompt + tokenizer(code).input_ids)[:max_length])
+        prompts.append(len(prompt))
+    return rows, prompts
