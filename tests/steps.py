@@ -1,13 +1,15 @@
 """The lessons' steps, as functions that run on the workers of any pool, whatever its device."""
 
 import itertools
+import random
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import samegrad
-from samegrad.kernels import all_reduce_gradients, contrastive_loss, gradcache_step, token_weighted
+from samegrad.kernels import all_reduce_gradients, broadcast_weights, contrastive_loss, gradcache_step, token_weighted
+from samegrad.kernels._group import whole
 from samegrad.workloads import tokens, towers
 
 
@@ -17,6 +19,16 @@ def mine(rows, counts, each=1):
 
 def assert_exact(actual, reference):
     samegrad.compare(actual, reference, tolerance=1e-12).assert_ok()
+
+
+def assert_pairs_exact(on_ranks):
+    """Each rank gives a list of (actual, reference) pairs."""
+    for pairs in zip(*on_ranks):
+        assert_exact([actual for actual, _ in pairs], pairs[0][1])
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def contrastive_step(counts, docs_per_query=1, symmetric=False):
@@ -81,8 +93,7 @@ def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=
             for part, name, rows in zip(parts, names, (queries[start:stop], docs[2 * start : 2 * stop])):
                 part += [getattr(plain, name)(chunk) for chunk in rows.split(chunk_size)]
         towers.whole_batch_loss(*map(torch.cat, parts), plain.log_scale.exp()).backward()
-    whole = {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in towers.gradients(model).items()}
-    return whole, towers.gradients(plain)
+    return {name: whole(gradient) for name, gradient in towers.gradients(model).items()}, towers.gradients(plain)
 
 
 def assert_cached_step_exact(pool, *args, **options):
@@ -126,3 +137,36 @@ def vision_step(count=7):
     texts, images = zip(*pairs)
     towers.whole_batch_loss(plain(**plain.text_batch(texts)), plain(**plain.image_batch(images)), 10.0).backward()
     return towers.gradients(model), towers.gradients(plain)
+
+
+def state_of(model):
+    return {name: whole(tensor).clone() for name, tensor in model.state_dict().items()}
+
+
+def random_module(seed, rank):
+    """The same shapes on every rank, but other values and other layouts in memory."""
+    shared, own, module = random.Random(seed), random.Random(f"{seed} {rank}"), torch.nn.Module()
+    flat, used = torch.zeros(4000), 0
+    generator = torch.Generator().manual_seed(rank)
+    for index in range(12):
+        dtype = shared.choice([torch.float32, torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool])
+        shape = shared.choice([(), (0,), (1,), (3,), (5, 7), (16, 16)])
+        tensor = (9 * torch.randn(shape, generator=generator)).clamp(min=0).to(dtype)
+        if len(shape) == 2 and own.random() < 0.3:
+            tensor = tensor.T.contiguous().T
+        elif dtype == torch.float32 and own.random() < 0.8:
+            tensor = flat[used : (used := used + tensor.numel())].view(shape).copy_(tensor)
+        if dtype.is_floating_point:
+            module.register_parameter(f"p{index}", torch.nn.Parameter(tensor))
+        else:
+            module.register_buffer(f"b{index}", tensor)
+    module.register_buffer("own", torch.tensor(rank), persistent=False)
+    return module
+
+
+def broadcast_step(seed, src, bucket_bytes):
+    module = random_module(seed, dist.get_rank()).to(samegrad.current_device())
+    places = [tensor.data_ptr() for tensor in module.state_dict().values()]
+    broadcast_weights(module, src, bucket_bytes=bucket_bytes)
+    assert places == [tensor.data_ptr() for tensor in module.state_dict().values()] and module.own == dist.get_rank()
+    return state_of(module)

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from support import ROOT
 
 from samegrad.workloads.hub import ModelUnavailable, have_model
+from support import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

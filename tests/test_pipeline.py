@@ -11,7 +11,7 @@ from samegrad.plots.schedule import bubble, logical_time, plot_schedule
 from samegrad.workloads import mlp
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.mesh import make_mesh
-from steps import assert_exact
+from steps import assert_exact, assert_pairs_exact
 from support import assert_next_cell_is_right, error_on_every_rank, shared_pool
 
 
@@ -57,8 +57,7 @@ def test_any_mesh_and_layer_count(pool, seed):
     ],
 )
 def test_a_llama_trains_as_in_one_process(pool, shape, schedule, mode, settings):
-    for on_ranks in zip(*pool.run(llama_training, shape, schedule, mode, **settings)):
-        assert_exact([actual for actual, _ in on_ranks], on_ranks[0][1])
+    assert_pairs_exact(pool.run(llama_training, shape, schedule, mode, **settings))
 
 
 @pytest.mark.slow

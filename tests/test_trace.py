@@ -1,9 +1,12 @@
+import gc
 import json
+import sys
 
 import pytest
 
 import samegrad
 from collectives import MODEL, SETUP
+from samegrad.pool import frames
 from samegrad.pool.trace import MAX_EVENTS
 
 
@@ -56,3 +59,23 @@ def test_the_trace_is_bounded(sized_pool):
     sized_pool.execute(f"for _ in range({MAX_EVENTS + 7}): dist.barrier()")
     trace = sized_pool.trace()
     assert (len(trace.events), trace.dropped) == (MAX_EVENTS, 7) and "7 older calls" in str(trace)
+
+
+def test_reading_a_running_stack_never_collects_garbage():
+    """A collection in the middle of the walk can run a finaliser, release the GIL, and free the frame being read."""
+    inside, before = [], gc.get_threshold()
+
+    def note(*_):
+        inside.append(sys._getframe(1).f_code.co_name == "walk_stack")
+
+    def deep(levels):
+        return deep(levels - 1) if levels else frames.main_stack()
+
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        deep(50)
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(note)
+    assert inside and not any(inside) and gc.isenabled()

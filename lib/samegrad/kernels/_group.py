@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,9 +27,24 @@ def rank_in(group: Group) -> int:
     return 0 if size_of(group) == 1 else dist.get_rank() if group is None else int(group.rank())
 
 
+def group_rank(rank: int, group: Group) -> int:
+    """A global rank's place in the group. One that reaches beyond this world has only its own numbering."""
+    members = list(range(size_of(group)))
+    if group is not None:
+        with contextlib.suppress(KeyError, ValueError):
+            members = dist.get_process_group_ranks(group)
+    if rank not in members:
+        raise ValueError(f"Rank {rank!r} is not in the group, whose ranks are {members}.")
+    return members.index(rank)
+
+
+def carries(group: Group, device: torch.device) -> bool:
+    return size_of(group) == 1 or torch.device(device.type) in (group or dist.group.WORLD)._device_types
+
+
 def device_of(group: Group) -> torch.device:
     """Where the group wants its tensors: on the CPU, if it can take them there."""
-    if size_of(group) == 1 or torch.device("cpu") in (group or dist.group.WORLD)._device_types:
+    if carries(group, torch.device("cpu")):
         return torch.device("cpu")
     return torch.device(torch.accelerator.current_accelerator() or "cpu")
 
@@ -48,6 +64,17 @@ def exchange_objects(value: Any, group: Group) -> list[Any]:
     if len(everyone) > 1:
         dist.all_gather_object(everyone, value, group=group)
     return everyone
+
+
+def exchange_json(value: Any, group: Group) -> list[Any]:
+    """For peers from another world: unlike a pickle, what they send cannot run."""
+    text = json.dumps(value).encode()
+    length = max(each for (each,) in exchange([len(text)], group))
+    mine = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8).to(device_of(group))
+    everyone = [mine.clone() for _ in range(size_of(group))]
+    if len(everyone) > 1:
+        dist.all_gather(everyone, mine, group=group)
+    return [json.loads(each.cpu().numpy().tobytes()) for each in everyone]
 
 
 @contextlib.contextmanager

@@ -52,7 +52,9 @@ class Pipeline:
             raise ValueError("mp_policy is FSDP2's. Pass data_parallel='fsdp' with it.")
         if layers is None:
             if not isinstance(model, nn.Sequential):
-                raise TypeError(f"A {type(model).__name__} is no nn.Sequential. Pass its layers, in order, as `layers`.")
+                raise TypeError(
+                    f"A {type(model).__name__} is no nn.Sequential. Pass its layers, in order, as `layers`."
+                )
             layers = list(model)
         self._pipelines = mesh.mesh.tolist() if mesh.mesh_dim_names == ("dp", "pp") else mesh.mesh.T.tolist()
         self._dp, self._pp = mesh.get_group("dp"), mesh.get_group("pp")

@@ -22,7 +22,9 @@ class Stage:
 def split_evenly(layers: int, stages: int) -> list[range]:
     """The first stages take the spare layers, since the last one also has the head and the loss."""
     if stages > layers:
-        raise ValueError(f"Cannot make {stages} stages from {layers} layers. Use fewer pipeline ranks or stages a rank.")
+        raise ValueError(
+            f"Cannot make {stages} stages from {layers} layers. Use fewer pipeline ranks or stages a rank."
+        )
     sizes = [layers // stages + (index < layers % stages) for index in range(stages)]
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
 

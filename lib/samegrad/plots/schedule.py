@@ -44,7 +44,9 @@ def logical_time(actions: Sequence["Action"]) -> list["Action"]:
                     ready[way, stage, microbatch] = free[rank]
                 timed.append(queue.pop()._replace(start=start, end=free[rank]))
         if len(timed) == before:
-            raise ValueError("Some stage's actions are missing. Pass those of every rank of one pipeline, for one step.")
+            raise ValueError(
+                "Some stage's actions are missing. Pass those of every rank of one pipeline, for one step."
+            )
     return timed
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM, SMOLLM_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LESSON_MODELS = (MINILM, SMOLLM, SMOLLM_INSTRUCT)
 _FILES = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
 
 
@@ -13,7 +14,7 @@ class ModelUnavailable(RuntimeError):
     pass
 
 
-def model_path(name: str) -> str:
+def model_path(name: str, download: bool = True) -> str:
     """A folder with the model's files: `name` itself, the cached copy, or a fresh download."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -22,7 +23,7 @@ def model_path(name: str) -> str:
         return name
     disable_progress_bars()
     cause: Exception | None = None
-    for offline in (True, False):
+    for offline in (True, False) if download else (True,):
         try:
             path = str(snapshot_download(name, allow_patterns=_FILES, local_files_only=offline))
         except Exception as error:  # the hub and its HTTP client raise many unrelated types
@@ -30,6 +31,8 @@ def model_path(name: str) -> str:
             continue
         if os.path.exists(f"{path}/config.json") and any(file.endswith(".safetensors") for file in os.listdir(path)):
             return path
+    if not download:
+        raise ModelUnavailable("It is not cached.")
     raise ModelUnavailable(
         f"The model {name} is not cached and could not be downloaded ({type(cause).__name__}). "
         f"With a network, fetch it by: hf download {name}"

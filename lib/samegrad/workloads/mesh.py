@@ -14,7 +14,9 @@ def make_mesh(device: torch.device, **sizes: int) -> DeviceMesh:
     """`make_mesh(device, dp=2, pp=2)`. A mesh is made once, because its groups' sockets and threads never go away."""
     if min(sizes.values()) < 1 or math.prod(sizes.values()) != dist.get_world_size():
         shape = " × ".join(f"{name} {size}" for name, size in sizes.items())
-        raise ValueError(f"A mesh of {shape} does not fit {dist.get_world_size()} ranks: its sizes must multiply to that.")
+        raise ValueError(
+            f"A mesh of {shape} does not fit {dist.get_world_size()} ranks: its sizes must multiply to that."
+        )
     key = (dist.group.WORLD, device.type, *sizes.items())
     if key not in _made:
         _made[key] = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

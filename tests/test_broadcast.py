@@ -1,0 +1,143 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import samegrad
+from samegrad.kernels import broadcast_weights
+from samegrad.workloads.llama import tiny_llama
+from samegrad.workloads.mesh import make_mesh
+from steps import assert_identical, broadcast_step, random_module, state_of
+from support import error_on_every_rank
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_tensors_arrives_in_place(pool, seed):
+    src, bucket = seed % 3, random.Random(seed).choice([7, 64, 1000, 1 << 26])
+    found = pool.run(broadcast_step, seed, src, bucket)
+    assert_identical(found, [state_of(random_module(seed, src))] * 3)
+    assert max(event.bytes for event in pool.trace().events if event.op == "broadcast") <= bucket
+
+
+def test_flat_storage_travels_in_one_call(pool):
+    def send():
+        model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(6)))
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+        broadcast_weights(model)
+        return state_of(model)
+
+    found = pool.run(send)
+    assert_identical(found, found[:1] * 3)
+    assert sum(event.op == "broadcast" for event in pool.trace().events) == 3
+
+
+def pair(tied):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    if tied:
+        model[1].weight = model[0].weight
+    return model
+
+
+def test_tied_weights_travel_once_and_untied_ones_stay_apart(pool):
+    def send():
+        update = broadcast_weights(model := pair(dist.get_rank() < 2), version="v7" if dist.get_rank() == 0 else None)
+        return state_of(model), (model[0].weight.data_ptr() == model[1].weight.data_ptr(), update.bytes, update.version)
+
+    found, facts = zip(*pool.run(send))
+    assert_identical(found, found[:1] * 3)
+    assert facts == ((True, 64, "v7"), (True, 64, "v7"), (False, 64, "v7"))
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "message"),
+    [
+        (lambda: pair(True), "Rank 2: 1.weight is tied to 0.weight here"),
+        (lambda: pair(False)[:1], "Rank 2: unknown name 1.weight"),
+        (lambda: pair(False).append(nn.Linear(1, 1, bias=False)), "Rank 2: 2.weight is not sent"),
+        (lambda: nn.Sequential(nn.Linear(4, 4, False), nn.Linear(2, 8, False)), r"shape \[8, 2\] here, not \[4, 4\]"),
+        (lambda: pair(False).double(), "float64 here, not float32"),
+    ],
+)
+def test_one_refusal_stops_everyone_before_anything_changes(pool, odd_one, message):
+    def send():
+        before = state_of(model := odd_one() if dist.get_rank() == 2 else pair(False))
+        try:
+            broadcast_weights(model)
+        finally:
+            assert_identical(state_of(model), before)
+
+    error_on_every_rank(pool, send, message)
+    assert not [event for event in pool.trace().events if event.op == "broadcast"]
+
+
+def test_cast_on_request_and_global_src_in_a_subgroup(pool):
+    def send():
+        group, model = dist.new_group([1, 2]), pair(False).to(torch.bfloat16 if dist.get_rank() == 1 else torch.float32)
+        if dist.get_rank():
+            broadcast_weights(model, 2, group, cast=True)
+        return state_of(model)
+
+    _, received, sent = pool.run(send)
+    assert_identical(received, {name: tensor.bfloat16() for name, tensor in sent.items()})
+    error_on_every_rank(pool, lambda: broadcast_weights(pair(False), dist.get_rank()), "different senders")
+
+
+def test_one_process():
+    assert broadcast_weights(pair(True)).tensors == 1
+
+
+def adapted(**settings):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, **settings)
+    return get_peft_model(tiny_llama(tie_word_embeddings=False).bfloat16(), config, autocast_adapter_dtype=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4])
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}], ids=str)
+@pytest.mark.parametrize("layout", ["plain", "fsdp", "fsdp with a rank outside the group"])
+def test_a_sharded_lora_trainer_feeds_a_tensor_parallel_receiver(sized_pool, layout, settings):
+    def send():
+        from torch.distributed.fsdp import fully_shard
+
+        from samegrad.serving.parallel import parallelize
+
+        rank, mesh = dist.get_rank(), make_mesh(samegrad.current_device(), side=2, within=2)["within"]
+        group = dist.new_group([0, 2, 3]) if "outside" in layout else None
+        if rank == 0 or (rank == 1 and layout != "plain"):
+            model = adapted(**settings)
+            if layout != "plain":
+                fully_shard(model.base_model.model.model.layers[0], mesh=mesh)
+                fully_shard(model, mesh=mesh)
+        else:
+            model = tiny_llama(seed=1, tie_word_embeddings=False).bfloat16()
+            parallelize(model, mesh) if rank > 1 else None
+        before = state_of(model)
+        broadcast_weights(model, group=group, bucket_bytes=2000)
+        return before, state_of(model)
+
+    (before, after), _, *receivers = sized_pool.run(send)
+    assert_identical(after, before)
+    merged = state_of(copy.deepcopy(adapted(**settings)).merge_and_unload())
+    assert_identical([after for _, after in receivers], [merged] * 2)
+    assert not torch.equal(
+        merged["model.layers.0.mlp.down_proj.weight"], tiny_llama().model.layers[0].mlp.down_proj.weight.bfloat16()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4])
+def test_receivers_with_adapters_get_the_adapters(sized_pool):
+    def send():
+        model = adapted()
+        for parameter in model.parameters():
+            parameter.data += dist.get_rank()
+        broadcast_weights(model)
+        return state_of(model)
+
+    assert_identical(sized_pool.run(send), [state_of(adapted())] * 4)
