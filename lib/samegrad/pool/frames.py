@@ -1,6 +1,7 @@
 """Reading a worker's stack: which line of the user's code is running, and through which part of torch."""
 
 import functools
+import gc
 import linecache
 import re
 import sys
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-_POOL = str(Path(__file__).parent)
+_POOL = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "_patching.py"))
 _LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen", "<string>")
 _PARTS = {
     "torch/distributed/fsdp/": "FSDP2",
@@ -20,6 +21,7 @@ _PARTS = {
     "torch/distributed/algorithms/ddp_comm_hooks/": "DDP",
     "torch/distributed/tensor/": "DTensor",
 }
+_reading = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,15 @@ def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
 
 
 def _main_frames() -> list[tuple[FrameType, int]]:
-    return _walk(sys._current_frames().get(threading.main_thread().ident or 0))
+    """Python 3.11 may collect garbage inside `f_back`. If that lets the main thread run on, we read a dead frame."""
+    with _reading:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return _walk(sys._current_frames().get(threading.main_thread().ident or 0))
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @functools.lru_cache(maxsize=4096)

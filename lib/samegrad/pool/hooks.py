@@ -4,7 +4,6 @@ A kernel on the dispatcher's BackendSelect key sees each c10d operator just befo
 Python, DDP's reducer, FSDP2 or a pipeline called it.
 """
 
-import functools
 import inspect
 import time
 import weakref
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from samegrad._patching import wrap
 from samegrad.pool import calls, staging
 from samegrad.pool.guard import Guard, Ticket
 
@@ -55,13 +55,13 @@ class Hooks:
         self._tickets: weakref.WeakKeyDictionary[Any, list[Ticket]] = weakref.WeakKeyDictionary()  # by Work
         self._batch: list[Ticket] = []
         self._backend_wait = dist.Work.wait
-        self._wrap(dist.Work, "wait", self._wait)
-        self._wrap(dist.Work, "get_future", self._get_future)
-        self._wrap(torch._C.Future, "wait", self._wait_for_future)
-        self._wrap(dist.ProcessGroup, "recv_anysource", self._recv_from_anyone)
-        self._wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
-        self._wrap(c10d, "_new_group_with_tag", self._new_group)
-        self._wrap(DistributedDataParallel, "_pre_forward", self._before_ddp_forward)
+        wrap(dist.Work, "wait", self._wait)
+        wrap(dist.Work, "get_future", self._get_future)
+        wrap(torch._C.Future, "wait", self._wait_for_future)
+        wrap(dist.ProcessGroup, "recv_anysource", self._recv_from_anyone)
+        wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
+        wrap(c10d, "_new_group_with_tag", self._new_group)
+        wrap(DistributedDataParallel, "_pre_forward", self._before_ddp_forward)
 
     def intercept(self, wanted: bool) -> None:
         """With the guard off and nothing to stage, the operators run as they do without samegrad."""
@@ -87,16 +87,6 @@ class Hooks:
             self._guard.works.pop(ticket, None)
             if ticket.is_transfer:
                 self._finished.add(work)
-
-    @staticmethod
-    def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
 
     def _kernel(self, name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.c10d, name).default
