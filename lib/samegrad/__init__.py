@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samegrad.agreement import Finding, Report, compare
+    from samegrad.check.run import check_script
     from samegrad.pool import CollectiveError, Pool, PoolError, WorkerError, current_device
 
-__all__ = ["CollectiveError", "Finding", "Pool", "PoolError", "Report", "WorkerError", "compare", "current_device"]
+__all__ = [
+    "CollectiveError",
+    "Finding",
+    "Pool",
+    "PoolError",
+    "Report",
+    "WorkerError",
+    "check_script",
+    "compare",
+    "current_device",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,8 +27,8 @@ def __getattr__(name: str) -> Any:
         return import_module("samegrad.kernels")
     if name not in __all__:
         raise AttributeError(f"module 'samegrad' has no attribute {name!r}")
-    home = "agreement" if name in ("Finding", "Report", "compare") else "pool"
-    return getattr(import_module(f"samegrad.{home}"), name)
+    homes = {"Finding": "agreement", "Report": "agreement", "compare": "agreement", "check_script": "check.run"}
+    return getattr(import_module(f"samegrad.{homes.get(name, 'pool')}"), name)
 
 
 def __dir__() -> list[str]:

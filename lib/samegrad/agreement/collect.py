@@ -32,12 +32,14 @@ def weights_of(side: Side) -> Gradients:
     return _plain_names({name: weight.detach() for name, weight in parameters if not is_dtensor(weight)})
 
 
+def plain_name(name: str) -> str:
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+
+
 def _plain_names(tensors: Gradients) -> Gradients:
     """Drop wrappers' prefixes, except where two names would then collide."""
-    plain = {}
-    for name in tensors:
-        *path, leaf = name.split(".")
-        plain[name] = ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+    plain = {name: plain_name(name) for name in tensors}
     uses = Counter(plain.values())
     return {plain[name] if uses[plain[name]] == 1 else name: tensor for name, tensor in tensors.items()}
 

@@ -17,9 +17,14 @@ class _Verdict:
 
 
 def diagnose(
-    results: list[ParameterResult], precision: Precision, tolerance: float, ranks: list[int], world_size: int
+    results: list[ParameterResult],
+    precision: Precision,
+    tolerance: float,
+    ranks: list[int],
+    world_size: int,
+    hints: bool = True,
 ) -> tuple[list[Finding], dict[str, str]]:
-    """The findings, and a one-word verdict for each parameter."""
+    """The findings, and a one-word verdict for each parameter. Without `hints`, messages only state facts."""
     floors = _noise_floors(results, precision)
     verdicts = {result.name: _judge(result, floors[result.name], tolerance) for result in results}
     groups: dict[_Verdict, list[ParameterResult]] = defaultdict(list)
@@ -33,7 +38,8 @@ def diagnose(
         affected = [ranks[index] for index in verdict.ranks]
         for alike in _by_factor(members, tolerance) if verdict.kind == "scale" else [members]:
             factor = _shared_factor(alike) if verdict.kind == "scale" else None
-            message = _word(verdict, alike, affected, factor, tolerance, world_size)
+            fact, hint = _word(verdict, alike, affected, factor, tolerance, world_size)
+            message = f"{fact} {hint if hints else ''}".strip()
             findings.append(Finding(verdict.kind, [result.name for result in alike], affected, factor, message))
     if not findings and "ok" not in {verdict.kind for verdict in verdicts.values()}:
         message = "Nothing to compare: every gradient is zero or absent on both sides. Was backward() called?"
@@ -134,26 +140,25 @@ def _word(
     factor: float | None,
     tolerance: float,
     world_size: int,
-) -> str:
+) -> tuple[str, str]:
     where = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
     if factor is not None:
         text, cause = describe_factor(factor, world_size, tolerance)
         if not cause and all(result.numel == 1 for result in results):
             cause = "A single number is always some multiple, so this factor may mean little."
-        return f"The gradient is the reference {text}. {cause}".strip()
+        return f"The gradient is the reference {text}.", cause
     match verdict.kind, verdict.note:
         case "nonfinite", note:
-            return f"NaN or infinity {'in the reference' if note else f'on {where}'}."
+            return f"NaN or infinity {'in the reference' if note else f'on {where}'}.", ""
         case "missing", _:
-            return f"No gradient, or all zeros, on {where}, where the reference has one. Is the graph cut?"
+            return f"No gradient, or all zeros, on {where}, where the reference has one.", "Is the graph cut?"
         case "unsynced", note:
             spread = max(result.spread for result in results)
             cause = f"Their {note} equals the reference, so only the all-reduce is missing." if note else ""
-            return f"Replicas disagree by up to {spread:.2g}; off on {where}. {cause}".strip()
+            return f"Replicas disagree by up to {spread:.2g}; off on {where}. {cause}", ""
         case _, "unexpected":
-            return "There is a gradient where the reference has none."
+            return "There is a gradient where the reference has none.", ""
     worst = max((result.ranks[i] for result in results for i in verdict.ranks), key=lambda rank: rank.error)
     text = f"Wrong, and not a multiple of the reference: error up to {worst.error:.2g}, at cosine {worst.cosine:.4f}."
-    if tolerance < 1e-3 < worst.error < 2e-2:
-        text += " If the step ran under autocast, pass that dtype to compare."
-    return text
+    like_rounding = tolerance < 1e-3 < worst.error < 2e-2
+    return text, "If the step ran under autocast, pass that dtype to compare." if like_rounding else ""

@@ -71,23 +71,28 @@ class Report:
         return f"Different gradient: {len({name for f in self.findings for name in f.parameters})} of {parameters}{on}"
 
     def __repr__(self) -> str:
-        details = [f"  {f.kind}: {f.message}\n    {_some(f.parameters)}".rstrip() for f in self.findings]
+        details = [f"  {f.kind}: {f.message}\n    {some(f.parameters)}".rstrip() for f in self.findings]
         return "\n".join([self.headline, *details])
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;vertical-align:top">{}</td>'.format
         rows = "".join(
             f"<tr>{cell(f'<b>{f.kind}</b>')}{cell(html.escape(f.message))}"
-            f"{cell(f'<code>{html.escape(_some(f.parameters))}</code>')}</tr>"
+            f"{cell(f'<code>{html.escape(some(f.parameters))}</code>')}</tr>"
             for f in self.findings
         )
-        mark, colour = ("✓", "#009E73") if self.ok else ("✗", "#D55E00")
-        return (
-            f'<div style="border-left:4px solid {colour};padding:2px 10px"><b>{mark} {html.escape(self.headline)}</b>'
-            f"{f'<table>{rows}</table>' if rows else ''}</div>"
-        )
+        return framed(self.ok, self.headline, f"<table>{rows}</table>" if rows else "")
 
 
-def _some(names: list[str]) -> str:
+def framed(ok: bool | None, headline: str, body: str) -> str:
+    """Only the bar has a colour of its own, so the text suits a light theme and a dark one. None is "not yet"."""
+    mark, colour = {True: ("✓", "#009E73"), False: ("✗", "#D55E00"), None: ("○", "#999999")}[ok]
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};padding:2px 10px">'
+        f"<b>{mark} {html.escape(headline)}</b>{body}</div>"
+    )
+
+
+def some(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -1,0 +1,1 @@
+"""Getting a machine ready for class: the lessons' files, and a health check."""

@@ -1,0 +1,85 @@
+"""Three steps of two small models with two optimizers. Each word on the command line changes one thing."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.parallel import DistributedDataParallel
+
+words = set(sys.argv[1:])
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+print('{"noise": "from the script"}')
+if "orphan" in words:
+    with open("children", "a") as file:
+        sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+        print(os.getpid(), sleeper.pid, file=file)
+
+
+class Attend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 4, 2, dropout=0.5, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, rows):
+        hidden = self.layer(self.rnn(rows.view(-1, 2, 4))[0])
+        return dropout(scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.5), 0.5).flatten(1)
+
+
+torch.manual_seed(world if "seed_by_world" in words else 0)
+encoder, decoder = Attend() if "dropouts" in words else nn.Linear(8, 8), nn.Linear(8, 8)
+offset = torch.zeros(8, requires_grad=True)
+if "markup" in words:
+    decoder.register_parameter("<script>$x$", nn.Parameter(torch.ones(8)))
+    decoder.register_forward_hook(lambda module, _, output: output * getattr(module, "<script>$x$"))
+if "manual" not in words and (world > 1 or "wrap_if_distributed" not in words):
+    encoder, decoder = DistributedDataParallel(encoder), DistributedDataParallel(decoder)
+if "compile" in words:
+    encoder = torch.compile(encoder)
+first = torch.optim.Adam([*encoder.parameters(), offset], lr=0.1, fused="fused" in words)
+if "zero" in words:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    second = ZeroRedundancyOptimizer(decoder.parameters(), torch.optim.Adam)
+else:
+    second = torch.optim.SGD(decoder.parameters(), lr=0.1)
+scaler = torch.amp.GradScaler("cpu", enabled="scaler" in words)
+
+for step in range(3):
+    data = torch.randn(
+        12 * (world if "unscaled_batch" in words else 1), 8, generator=torch.Generator().manual_seed(step)
+    )
+    rows = data[: 12 // world] if "same_rows" in words else data.chunk(world)[rank]
+    if world > 1 and rank == 1:
+        if "crash" in words:
+            raise KeyError("no such column")
+        if "hang" in words:
+            time.sleep(600)
+        if "segfault" in words:
+            os.kill(os.getpid(), signal.SIGSEGV)
+    with decoder.no_sync() if "no_sync" in words else contextlib.nullcontext():
+        with torch.autocast("cpu", torch.float16, enabled="scaler" in words):
+            loss = (decoder(encoder(rows).tanh()) + offset - rows).square().mean()
+        scaler.scale(loss * (world if "late" in words and step == 1 else 1)).backward()
+    for tensor in [offset, *encoder.parameters(), *decoder.parameters()] if "manual" in words else [offset]:
+        dist.all_reduce(tensor.grad, dist.ReduceOp.SUM if "sum" in words else dist.ReduceOp.AVG)
+    for optimizer in () if "never" in words else (first, second):
+        scaler.step(optimizer)
+        optimizer.zero_grad()
+    scaler.update()
+
+if rank == 0:
+    if "open" in words:
+        with open("model.pt", "wb") as file:
+            torch.save(decoder.state_dict(), file)
+    else:
+        torch.save(decoder.state_dict(), "model.pt")
+dist.barrier()
