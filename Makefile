@@ -3,10 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: lab test quick lint notebooks install
+.PHONY: lab test quick lint notebooks bench install
 
 lab: install  ## open the lessons
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/samegrad lab notebooks
 
 test: install  ## the unit tests, and every lesson against its saved output
 	$(BIN)/pytest --nbval
@@ -22,6 +22,10 @@ lint: install
 
 notebooks: install  ## run the lessons and save their outputs
 	$(BIN)/python scripts/refresh_notebooks.py
+
+bench: install  ## speed and memory beside the peers
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks
 
 install: $(INSTALLED)
 

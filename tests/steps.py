@@ -31,12 +31,12 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def contrastive_step(counts, docs_per_query=1, symmetric=False):
+def contrastive_step(counts, docs_per_query=1, symmetric=False, tile_rows=None):
     device = samegrad.current_device()
     queries, docs = towers.make_batch(sum(counts), docs_per_query, device=device)
     model = DistributedDataParallel(towers.TwoTowers().to(device))
     embeddings = model(mine(queries, counts), mine(docs, counts, docs_per_query))
-    loss, accuracy = contrastive_loss(*embeddings, symmetric=symmetric, return_accuracy=True)
+    loss, accuracy = contrastive_loss(*embeddings, symmetric=symmetric, tile_rows=tile_rows, return_accuracy=True)
     loss.backward()
     return towers.gradients(model), loss.item(), accuracy.item()
 
@@ -72,7 +72,7 @@ def wrapped(encoder, wrapper):
     return (lambda rows: encoder(rows)) if wrapper.endswith("hidden") else encoder
 
 
-def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=1):
+def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=1, keep_bytes=0):
     """The gradients of `steps` accumulated GradCache steps, and of the same in one process with the same masks."""
     device = samegrad.current_device()
     queries, docs = towers.make_batch(sum(counts), 2, device=device)
@@ -86,6 +86,7 @@ def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=
             [mine(queries, counts), mine(docs, counts, 2)],
             lambda q, d: contrastive_loss(q, d, model.log_scale.exp()),
             chunk_size,
+            keep_bytes=keep_bytes,
         )
         parts = [], []
         for rank, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):
@@ -170,3 +171,14 @@ def broadcast_step(seed, src, bucket_bytes):
     broadcast_weights(module, src, bucket_bytes=bucket_bytes)
     assert places == [tensor.data_ptr() for tensor in module.state_dict().values()] and module.own == dist.get_rank()
     return state_of(module)
+
+
+def engine_update():
+    from samegrad.serving import Engine, WeightSender
+    from samegrad.workloads.llama import tiny_llama
+
+    old, new = (tiny_llama(seed).to(samegrad.current_device()) for seed in range(2))
+    with Engine(old) as engine, WeightSender([engine]) as sender:
+        sender.send(new)
+        assert engine.generate(input_ids=[1, 2])["meta_info"] == {"weight_version": 1}
+    return state_of(old), state_of(new)

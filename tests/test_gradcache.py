@@ -1,4 +1,5 @@
 import contextlib
+import math
 import random
 
 import pytest
@@ -28,6 +29,8 @@ def test_any_split_gives_the_one_process_gradient(sized_pool, size, wrapper):
         counts = plan.sample([7, 0, 3, 1][:size], size)
         options = {"shared": bool(seed % 2), "dropout": 0.3 * (seed // 2), "steps": plan.randint(1, 3)}
         assert_cached_step_exact(sized_pool, counts, wrapper, plan.randint(1, 4), **options)
+        keep_bytes = [math.inf, 1500, 3000, math.inf][(seed + size) % 4]
+        assert_cached_step_exact(sized_pool, counts, wrapper, 2, **options | {"steps": 3, "keep_bytes": keep_bytes})
 
 
 def test_the_check_fails_without_the_replay(pool):
@@ -116,7 +119,9 @@ def test_memory_follows_the_chunk_size():
     model, batch = towers.TwoTowers(hidden=4096), towers.make_batch(64)
     full = peak_saved_bytes(lambda: loss_of(model)(*model(*batch)[:2]).backward(), model)
     cached = peak_saved_bytes(lambda: gradcache_step([model.query, model.doc], batch, loss_of(model), 8), model)
-    assert full == pytest.approx(128 * 4096 * 8, rel=0.05) and cached == pytest.approx(8 * 4096 * 8, rel=0.05)
+    assert full == pytest.approx(128 * 4096 * 8, rel=0.05)
+    of_the_loss = full - 128 * 4096 * 8  # the last chunk's graph is kept while the loss runs
+    assert cached == pytest.approx(8 * 4096 * 8 + of_the_loss, rel=0.05)
 
 
 def test_batch_norm_is_warned_about_and_counts_each_chunk_once():

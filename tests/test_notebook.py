@@ -103,3 +103,20 @@ def test_two_kernels_do_not_collide_and_no_worker_outlives_a_killed_one(kernel):
         os.kill(second.pid, signal.SIGKILL)
         eventually(lambda: not alive(process.pid for process in processes))
     assert kernel.run(ALL_REDUCE).stdout == TWO
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("%%ranks\nprint(far_aw", "%%ranks\nprint(far_away"),
+        ("%%ranks 1\nfar_away.requires_gr", "%%ranks 1\nfar_away.requires_grad"),
+        ("%%exercise replay\nx = far_aw", "%%exercise replay\nx = far_away"),
+        ("far_aw", None),
+        ("%%ranks\nnowhere.x", None),
+    ],
+)
+def test_completion_of_the_workers_names(kernel, code, expected):
+    kernel.run("%pool 2\nget_ipython().run_cell_magic('ranks', '', 'far_away = torch.ones(1)')")
+    reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+    completed = [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+    assert expected in completed if expected else not completed

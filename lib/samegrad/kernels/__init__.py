@@ -19,6 +19,7 @@ from samegrad.kernels.scaling import global_mean, sum_over_ranks, token_weighted
 from samegrad.kernels.sft import sft_step
 from samegrad.kernels.sliced import sliced_gather, sliced_scatter
 from samegrad.kernels.sync import all_reduce_gradients
+from samegrad.kernels.trimming import plan_chunks
 from samegrad.kernels.ulysses import ulysses_attention
 from samegrad.kernels.zero import ShardedAdamW
 
@@ -41,6 +42,7 @@ __all__ = [
     "load_checkpoint",
     "pack",
     "packed_logits",
+    "plan_chunks",
     "save_checkpoint",
     "sft_step",
     "sliced_gather",

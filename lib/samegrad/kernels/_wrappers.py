@@ -16,19 +16,27 @@ from samegrad.kernels._group import Group, exchange, size_of
 
 @contextlib.contextmanager
 def modules_run_by(encoder: object) -> Iterator[list[nn.Module]]:
-    """Collects every module behind an encoder. A plain function can hide a DDP model, so watch what it calls."""
-    owner = getattr(encoder, "__self__", encoder)
-    found: list[nn.Module] = list(owner.modules()) if isinstance(owner, nn.Module) else []
-    if isinstance(encoder, nn.Module):
-        yield found
-        return
+    """Collects every module behind an encoder. A plain function can hide a DDP model, so watch what it calls.
 
-    def note(module: nn.Module, _: object) -> None:
-        if module not in found:
-            found.extend(each for each in module.modules() if each not in found)
+    Inside the block, no forward arms DDP's all-reduce.
+    """
+    found: dict[nn.Module, None] = {}
+    listed: list[nn.Module] = []
 
-    with nn.modules.module.register_module_forward_pre_hook(note):
-        yield found
+    def note(module: nn.Module, _: object = None) -> None:
+        for each in [each for each in module.modules() if each not in found] if module not in found else []:
+            found[each] = None
+            listed.append(each)
+            if isinstance(each, DistributedDataParallel) and not each.static_graph:
+                stack.enter_context(each.no_sync())
+                each.reducer._rebuild_buckets()  # a collective, which ranks would otherwise reach at different chunks
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(owner := getattr(encoder, "__self__", encoder), nn.Module):
+            note(owner)
+        if not isinstance(encoder, nn.Module):
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(note))
+        yield listed
 
 
 def communicates_in_forward(module: nn.Module) -> bool:
@@ -95,3 +103,27 @@ def completing(replica: DistributedDataParallel) -> Iterator[None]:
     for parameter, used_on in zip(parameters, zip(*exchange(list(used), replica.process_group))):
         if not any(used_on):
             parameter.grad = None  # as in one process, so that weight decay leaves it alone
+
+
+def synchronise(replica: DistributedDataParallel) -> None:
+    """DDP's all-reduce, when all of this rank's backwards have already run."""
+    if replica.require_backward_grad_sync:
+        used = [p for p in replica.parameters() if p.grad is not None and replica.find_unused_parameters]
+        anchor = sum((p.flatten()[:0].sum() for p in used), torch.zeros((), requires_grad=True))
+        replica.reducer.prepare_for_backward([anchor] if used else [])
+        with completing(replica):
+            anchor.backward()
+        replica.require_forward_param_sync = True
+
+
+@contextlib.contextmanager
+def measuring_graph(sizes: dict[int, int]) -> Iterator[None]:
+    """Notes the bytes of each storage, other than a weight's, that autograd saves inside the block."""
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter) and not tensor.is_sparse:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield

@@ -19,60 +19,67 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from samegrad.kernels._group import exchange, exchange_objects, raising_together, rank_in, size_of
+from samegrad.kernels._group import Group, exchange, exchange_objects, raising_together, rank_in, size_of
 from samegrad.kernels.zero import ShardedAdamW
 
 
 def save_checkpoint(
-    directory: str | os.PathLike[str], model: torch.nn.Module, optimizer: torch.optim.Optimizer, step: int
+    directory: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    step: int,
+    group: Group = None,
 ) -> Path:
     """Write `directory/step-N`, on a file system that all ranks share. Earlier checkpoints are never touched.
 
     It gets that name only once it is complete, so a save that is cut short leaves the last one the newest.
+    `group` is all the ranks that train the model, not only the data-parallel ones.
     """
     final = Path(directory, f"step-{step}")
     partial = final.with_suffix(".partial")
-    with raising_together(None):
+    with raising_together(group):
         if not isinstance(step, int) or step < 0:
             raise ValueError(f"step must be a whole number of at least 0, not {step!r}.")
         if final.exists():
             raise FileExistsError(f"{final} already exists. Remove it, or save under another step.")
-        if rank_in(None) == 0:
+        if rank_in(group) == 0:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     fresh = not optimizer.state
-    state = _state_of(model, optimizer)
+    state = _state_of(model, optimizer, group)
     if fresh:
         state["optimizer"].pop("state", None)
     with _reporting(f"Could not save {final}"):
-        dcp.save(state | {"step": step}, checkpoint_id=partial)
-    with raising_together(None):
-        if rank_in(None) == 0:
+        dcp.save(state | {"step": step}, checkpoint_id=partial, process_group=group)
+    with raising_together(group):
+        if rank_in(group) == 0:
             partial.rename(final)
     return final
 
 
-def load_checkpoint(directory: str | os.PathLike[str], model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+def load_checkpoint(
+    directory: str | os.PathLike[str], model: torch.nn.Module, optimizer: torch.optim.Optimizer, group: Group = None
+) -> int:
     """Resume from the newest checkpoint in `directory`, or from one `step-N` folder, and return its step.
 
     One that is damaged or does not fit is refused before the model or the optimizer changes.
     """
-    with raising_together(None):
+    with raising_together(group):
         path = _newest(Path(directory))
         stored = _read_index(path)
-    state = copy.deepcopy(_state_of(model, optimizer)) | {"step": 0}
+    state = copy.deepcopy(_state_of(model, optimizer, group)) | {"step": 0}
     moments = state["optimizer"].get("state", {})
     for name in [name for name in moments if not any(key.startswith(f"optimizer.state.{name}.") for key in stored)]:
         del moments[name]  # it had not been stepped
     sharded = isinstance(optimizer, ShardedAdamW)
     wanted = flatten_state_dict(state)[0]
     shapes = {key: getattr(value, "shape", None) for key, value in wanted.items()}
-    _check_fit(path, stored, {key: shape for each in exchange_objects(shapes, None) for key, shape in each.items()})
+    _check_fit(path, stored, {key: shape for each in exchange_objects(shapes, group) for key, shape in each.items()})
     with _reporting(f"{path} is damaged"):
-        dcp.load(state, checkpoint_id=path)
+        dcp.load(state, checkpoint_id=path, process_group=group)
 
     if sharded:
-        _restore_sharded(optimizer, state["optimizer"], path)  # type: ignore[arg-type]
+        _restore_sharded(optimizer, state["optimizer"], path, group)  # type: ignore[arg-type]
     else:
         states.set_optimizer_state_dict(
             model, optimizer, state["optimizer"], options=states.StateDictOptions(strict=False)
@@ -81,11 +88,11 @@ def load_checkpoint(directory: str | os.PathLike[str], model: torch.nn.Module, o
     return int(state["step"])
 
 
-def _state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer, group: Group) -> dict[str, Any]:
     if hasattr(optimizer, "consolidate_state_dict"):
         raise TypeError("ZeroRedundancyOptimizer is not supported. Use its consolidate_state_dict(), or ShardedAdamW.")
     if isinstance(optimizer, ShardedAdamW):
-        return {"model": states.get_model_state_dict(model), "optimizer": _sharded_state(optimizer)}
+        return {"model": states.get_model_state_dict(model), "optimizer": _sharded_state(optimizer, group)}
     # torch makes a fresh optimizer's moments by taking a step of zeros. Undo that, or Adam would count it.
     fresh = {p: p.grad for group in optimizer.param_groups for p in group["params"]} if not optimizer.state else {}
     for parameter in fresh:
@@ -97,7 +104,7 @@ def _state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[
     return {"model": model_state, "optimizer": optimizer_state}
 
 
-def _sharded_state(optimizer: ShardedAdamW) -> dict[str, Any]:
+def _sharded_state(optimizer: ShardedAdamW, everyone: Group) -> dict[str, Any]:
     """The slices as DTensors, which torch can cut anew. Each data-parallel group has its own vectors."""
     length, group = sum(map(math.prod, optimizer.layout.values())), optimizer.group
     vectors: dict[str, Any] = {part: shard[:length] for part, shard in optimizer.shards.items()}
@@ -108,14 +115,14 @@ def _sharded_state(optimizer: ShardedAdamW) -> dict[str, Any]:
             own = shard[: max(length - rank_in(group) * each, 0)]
             vectors[part] = DTensor.from_local(own, mesh, [Shard(0)], shape=torch.Size([length]), stride=(1,))
     first = dist.get_process_group_ranks(group)[0] if size_of(None) > 1 else 0
-    index = sorted({each for (each,) in exchange([first], None)}).index(first)
+    index = sorted({each for (each,) in exchange([first], everyone)}).index(first)
     settings = {name: optimizer.param_groups[0][name] for name in optimizer.defaults}
     return {f"group{index}": {**vectors, "layout": repr(optimizer.layout), "steps": optimizer.steps, **settings}}
 
 
-def _restore_sharded(optimizer: ShardedAdamW, state: dict[str, Any], path: Path) -> None:
+def _restore_sharded(optimizer: ShardedAdamW, state: dict[str, Any], path: Path, group: Group) -> None:
     (own,) = state.values()
-    with raising_together(None):
+    with raising_together(group):
         if own["layout"] != repr(optimizer.layout):
             raise ValueError(f"{path} does not fit: its optimizer trained other parameters, or in another order.")
     for part, shard in optimizer.shards.items():

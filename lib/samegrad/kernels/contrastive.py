@@ -4,10 +4,10 @@ import math
 from typing import Literal, overload
 
 import torch
-import torch.nn.functional as F
 
 from samegrad.kernels._group import Group, exchange, rank_in
 from samegrad.kernels.gather import gather_with_grad
+from samegrad.kernels.tiled import dot_cross_entropy
 
 Scale = float | torch.Tensor
 
@@ -20,6 +20,7 @@ def contrastive_loss(
     group: Group = None,
     *,
     symmetric: bool = False,
+    tile_rows: int | None = None,
     return_accuracy: Literal[False] = False,
 ) -> torch.Tensor: ...
 @overload
@@ -30,6 +31,7 @@ def contrastive_loss(
     group: Group = None,
     *,
     symmetric: bool = False,
+    tile_rows: int | None = None,
     return_accuracy: Literal[True],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 def contrastive_loss(
@@ -39,6 +41,7 @@ def contrastive_loss(
     group: Group = None,
     *,
     symmetric: bool = False,
+    tile_rows: int | None = None,
     return_accuracy: bool = False,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """This rank's queries against every rank's documents.
@@ -49,7 +52,12 @@ def contrastive_loss(
 
     `symmetric` averages in the other direction, each positive against every rank's queries. `return_accuracy` adds
     the share of all ranks' queries that score their own positive highest.
+
+    A large matrix of scores is worked through `tile_rows` at a time, so memory is linear in the batch. By default
+    a tile has about 4M scores on a CPU and 64M on a GPU. Only a loss that fits one tile has a second derivative.
     """
+    if tile_rows is not None and (not isinstance(tile_rows, int) or tile_rows < 1):
+        raise ValueError(f"tile_rows must be a positive whole number, not {tile_rows!r}.")
     counts, docs_per_query = _count(queries, docs, group)
     if isinstance(scale, torch.Tensor):
         if scale.numel() != 1:
@@ -57,21 +65,14 @@ def contrastive_loss(
         scale = scale.reshape(())
     own = sum(counts[: rank_in(group)]) + torch.arange(len(queries), device=queries.device)
 
-    logits = _logits(queries, gather_with_grad(docs, group), scale)
-    total = F.cross_entropy(logits, own * docs_per_query, reduction="sum")
-    if symmetric:
-        reverse = _logits(docs[::docs_per_query], gather_with_grad(queries, group), scale)
-        total = (total + F.cross_entropy(reverse, own, reduction="sum")) / 2
+    all_docs, all_queries = gather_with_grad(docs, group), gather_with_grad(queries, group) if symmetric else None
+    total, hits = dot_cross_entropy(queries, all_docs, scale, own * docs_per_query, tile_rows)
+    if all_queries is not None:
+        total = (total + dot_cross_entropy(docs[::docs_per_query], all_queries, scale, own, tile_rows)[0]) / 2
     loss = total * len(counts) / sum(counts)
     if not return_accuracy:
         return loss
-    hits = (logits.argmax(dim=1) == own * docs_per_query).sum()
-    return loss, gather_with_grad(hits, group).sum().to(loss.dtype) / sum(counts)
-
-
-def _logits(rows: torch.Tensor, columns: torch.Tensor, scale: Scale) -> torch.Tensor:
-    products = rows @ columns.T
-    return products.to(torch.promote_types(products.dtype, torch.float32)) * scale
+    return loss, gather_with_grad(hits.sum(), group).sum().to(loss.dtype) / sum(counts)
 
 
 def _count(queries: torch.Tensor, docs: torch.Tensor, group: Group) -> tuple[list[int], int]:

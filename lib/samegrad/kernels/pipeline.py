@@ -81,7 +81,7 @@ class Pipeline:
         # A split backward writes .grad itself, so DDP's hooks would never fire. step() averages those.
         if self._kind.split_backward or self._dp.size() == 1 or not any(p.requires_grad for p in module.parameters()):
             return module
-        return DistributedDataParallel(module, process_group=self._dp, broadcast_buffers=False)
+        return DistributedDataParallel(module, process_group=self._dp)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's. Copies of a tied parameter get equal gradients, so an optimizer keeps them equal."""

@@ -1,4 +1,4 @@
-"""`%pool`, `%%ranks`, `%push`, `%pull` and `%trace`."""
+"""`%pool`, `%%ranks`, `%%exercise`, `%push`, `%pull` and `%trace`."""
 
 import ast
 import inspect
@@ -8,7 +8,9 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.display import display
 
+from samegrad.notebook import completion
 from samegrad.pool import Pool, devices
 from samegrad.pool.trace import Trace
 
@@ -18,6 +20,8 @@ _WORKER_NAMES = {"torch", "dist", "rank", "world_size", "device", "display"}
 def register(shell: Any) -> None:
     earlier = shell.magics_manager.registry.get("PoolMagics")  # %reload_ext must not orphan the pool
     shell.register_magics(PoolMagics(shell, getattr(earlier, "_pool", None)))
+    if earlier is None:
+        completion.install(shell, lambda: shell.magics_manager.registry["PoolMagics"]._pool)
 
 
 def parse_ranks(text: str) -> list[int] | None:
@@ -93,6 +97,19 @@ class PoolMagics(Magics):
         number = len(self._shell.history_manager.input_hist_raw) - 1
         source = "\n" + cell  # line 1 is the magic itself
         self._running()._execute(source, parse_ranks(line), f"cell {number}", self._definitions(cell))
+
+    @cell_magic
+    def exercise(self, line: str, cell: str) -> None:
+        """`%%exercise NAME`: try the cell's function NAME on the workers, and show a verdict. It never stops Run All."""
+        from samegrad.exercises.grading import grade
+
+        try:
+            verdict = grade(self._running(), line.strip(), "\n" + cell)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        display(verdict)
+        if verdict.report is not None and not verdict.solved:
+            display(verdict.report.plot())
 
     def _definitions(self, cell: str) -> dict[str, Any]:
         try:

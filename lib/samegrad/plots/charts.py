@@ -63,6 +63,27 @@ def plot_bars(values: Mapping[str, float], xlabel: str, title: str = "", log: bo
     return figure
 
 
+@styled
+def plot_grouped(panels: Mapping[str, Mapping[str, Mapping[str, float]]], title: str = "") -> Plot:
+    """Panels of `{x label: {row: {series: value}}}` with the same rows and series, side by side."""
+    first = next(iter(panels.values()))
+    series = list(next(iter(first.values())))
+    figure, height = new_figure(10, 1.4 + 0.3 * len(first) * (len(series) + 0.6), title), 0.8 / len(series)
+    for axes, (xlabel, rows) in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items()):
+        for index, name in enumerate(series):
+            places = [y - 0.4 + (index + 0.5) * height for y in range(len(rows))]
+            bars = axes.barh(
+                places, [row[name] for row in rows.values()], height, color=style.PALETTE[index], label=name
+            )
+            axes.bar_label(bars, fmt=lambda value: f"{value:.0f}" if value >= 100 else f"{value:.3g}", padding=3)
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
+        axes.margins(x=0.15)
+    if len(series) > 1:
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(series))
+    return figure
+
+
 def plot_factors(cells: Mapping[str, Mapping[str, float | None]], title: str = "") -> Plot:
     """A grid of `{row: {column: factor}}`. None stands for a gradient that is no multiple of the reference."""
 
@@ -82,7 +103,7 @@ def plot_errors(reports: Mapping[str, Mapping[str, "Report"]], title: str = "") 
     """A grid of `{row: {column: report}}`, each shown by its verdict and its largest relative error."""
 
     def look(report: "Report") -> tuple[str, str]:
-        return (style.GREEN, f"✓ {report.max_error:.0e}") if report.ok else (style.RED, f"✗ {report.max_error:.2g}")
+        return (style.GREEN, f"✓ {report.max_error:.1g}") if report.ok else (style.RED, f"✗ {report.max_error:.2g}")
 
     return _plot_grid(reports, look, title)
 

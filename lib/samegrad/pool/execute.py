@@ -67,3 +67,11 @@ def assign(values: dict[str, Any]) -> None:
 
 def evaluate(expression: str) -> Any:
     return eval(compile(expression, "<pull>", "eval"), namespace())
+
+
+def names_in(path: str) -> list[str]:
+    """For completion: the variables, or the attributes of a dotted name."""
+    try:
+        return dir(evaluate(path)) if path else sorted(namespace())
+    except Exception:  # half-typed code may name anything
+        return []

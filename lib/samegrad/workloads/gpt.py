@@ -1,5 +1,6 @@
 """A small GPT-style transformer, optionally split by tensor parallelism."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class GPT(nn.Module):
         self.double()
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm(self.blocks(self.embed(ids) + self.position.weight[: ids.shape[1]])))  # type: ignore[no-any-return]
+        hidden = self.blocks(self.embed(ids) + self.position.weight[: ids.shape[1]])
+        return self.head(self.norm(hidden)).clone()  # FSDP2 warns of an output that is a view
 
     def split_over(self, mesh: Any) -> "GPT":
         """Each rank of `mesh` keeps some heads and some of each MLP."""
@@ -71,3 +73,11 @@ def train_alone(steps: int, max_norm: float | None = None) -> tuple[GPT, torch.o
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
         optimizer.step()
     return model, optimizer
+
+
+def zero_redundancy_adamw(model: nn.Module) -> torch.optim.Optimizer:
+    with warnings.catch_warnings():  # importing it uses TorchScript, which torch itself has deprecated
+        warnings.simplefilter("ignore")
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)

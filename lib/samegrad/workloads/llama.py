@@ -28,6 +28,15 @@ def tiny_llama(seed: int = 0, family: str = "llama", **settings: Any) -> Any:
     return model.double()
 
 
+def save_tiny_llama(folder: str) -> str:
+    """As a checkpoint that an engine can serve."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    tiny_llama().save_pretrained(folder)
+    return folder
+
+
 def smollm(name: str = SMOLLM, dtype: torch.dtype = torch.float32) -> Any:
     from transformers import AutoModelForCausalLM
 

@@ -1,0 +1,52 @@
+"""GradCache on MiniLM, with all its weights trained and dropout on, against sentence-transformers."""
+
+import math
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+
+import samegrad
+from benchmarks.measure import DEVICE, memory_row, peak_bytes, race, time_row
+from samegrad.kernels import contrastive_loss, gradcache_step
+from samegrad.workloads.hub import MINILM, load
+from samegrad.workloads.text import stdlib_pairs
+from samegrad.workloads.towers import gradients
+
+
+def run(rounds: int) -> None:
+    model = load(SentenceTransformer, MINILM, device=str(DEVICE))
+    peer = CachedMultipleNegativesRankingLoss(model, scale=20.0, mini_batch_size=8)
+    options = {"padding": True, "truncation": True, "max_length": 128, "return_tensors": "pt"}
+    sides = [dict(model.tokenizer(list(texts), **options).to(DEVICE)) for texts in zip(*stdlib_pairs(64))]
+
+    def encode(**chunk: Any) -> torch.Tensor:
+        return model(chunk)["sentence_embedding"]
+
+    def loss_fn(q: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+        return contrastive_loss(q, d, 20.0)
+
+    contenders = {
+        "ours": lambda: gradcache_step(encode, sides, loss_fn, 8),
+        "kept": lambda: gradcache_step(encode, sides, loss_fn, 8, keep_bytes=math.inf),
+        "peer": lambda: peer([dict(side) for side in sides], None).backward(),
+        "full": lambda: loss_fn(*(encode(**side) for side in sides)).backward(),
+    }
+    found = {}
+    for name, step in contenders.items():
+        model.eval().zero_grad()
+        step()
+        found[name] = gradients(model)
+    for name in contenders:
+        samegrad.compare(found[name], found["full"]).assert_ok()
+
+    model.train()
+    times, peaks = race(contenders, rounds), {name: peak_bytes(step) for name, step in contenders.items()}
+    work = "`gradcache_step`: MiniLM, 64 pairs of up to 128 tokens, chunks of 8"
+    time_row(work, times["ours"], "sentence-transformers' cached loss", times["peer"], 1.3)
+    memory_row("its peak memory", peaks["ours"], "the same", peaks["peer"], 1)
+    time_row("the same", times["ours"], "the full-memory step", times["full"])
+    memory_row("its peak memory", peaks["ours"], "the same", peaks["full"])
+    time_row("with `keep_bytes=inf`", times["kept"], "the same", times["full"])
+    memory_row("its peak memory", peaks["kept"], "the same", peaks["full"])

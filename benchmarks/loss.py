@@ -1,0 +1,39 @@
+"""The contrastive loss, forward and backward, against dense cross-entropy."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import samegrad
+from benchmarks.measure import DEVICE, memory_row, peak_bytes, race, time_row
+from samegrad.kernels import contrastive_loss
+
+
+def _embeddings(rows: int) -> list[torch.Tensor]:
+    return [F.normalize(torch.randn(rows, 384, device=DEVICE)).requires_grad_() for _ in range(2)]
+
+
+def _ours(q: torch.Tensor, d: torch.Tensor) -> dict[str, torch.Tensor]:
+    return dict(zip("qd", torch.autograd.grad(contrastive_loss(q, d, 20.0), (q, d))))
+
+
+def _dense(q: torch.Tensor, d: torch.Tensor) -> dict[str, torch.Tensor]:
+    loss = F.cross_entropy(20.0 * q @ d.T, torch.arange(len(q), device=DEVICE))
+    return dict(zip("qd", torch.autograd.grad(loss, (q, d))))
+
+
+def run(rounds: int) -> None:
+    batch = _embeddings(16_384)
+    ours, dense = functools.partial(_ours, *batch), functools.partial(_dense, *batch)
+    samegrad.compare(ours(), dense()).assert_ok()
+    times, peak = race({"ours": ours, "dense": dense}, rounds), peak_bytes(ours)
+    time_row("`contrastive_loss`: 16,384 × 16,384 × 384", times["ours"], "dense cross-entropy", times["dense"], 1.5)
+    memory_row("its peak memory", peak, "the same", peak_bytes(dense), 12)
+    memory_row(
+        "its peak memory at 65,536",
+        peak_bytes(functools.partial(_ours, *_embeddings(65_536))),
+        "ours at 16,384",
+        peak,
+        1 / 4,
+    )

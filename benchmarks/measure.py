@@ -1,0 +1,85 @@
+"""Interleaved timing, peak memory, and the table's rows."""
+
+import gc
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() and os.environ.get("SAMEGRAD_DEVICE") != "cpu" else "cpu")
+Work = Callable[[], object]
+
+
+def _settle() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def seconds(work: Work) -> float:
+    _settle()
+    start = time.perf_counter()
+    work()
+    _settle()
+    return time.perf_counter() - start
+
+
+def race(contenders: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
+    """One round to warm up. Then each goes once a round, in alternating order, so that drift hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(rounds + 1):
+        for name in list(contenders)[:: 1 if index % 2 else -1]:
+            times[name].append(seconds(contenders[name]))
+    return {name: each[1:] for name, each in times.items()}
+
+
+def peak_bytes(work: Work) -> int:
+    """The most tensor memory that `work` adds at any moment, by torch's own allocator. It is not timed."""
+    gc.collect()
+    if DEVICE.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]  # type: ignore[union-attr]
+    held = peak = 0
+    for event in sorted(events, key=lambda each: each.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def duration(times: Sequence[float]) -> str:
+    median = statistics.median(times)
+    return f"{median:.3g} s" if median >= 1 else f"{median * 1e3:.3g} ms"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _ratio(ratio: float, target: float | None, words: tuple[str, str]) -> tuple[str, str]:
+    def phrase(value: float) -> str:
+        return f"{value:.3g}× {words[0]}" if value >= 1 else f"{1 / value:.3g}× {words[1]}"
+
+    return phrase(ratio), "" if target is None else f"{phrase(target)}: {'met' if ratio >= target else '**missed**'}"
+
+
+def time_row(work: str, ours: Sequence[float], peer: str, theirs: Sequence[float], target: float | None = None) -> None:
+    ratio = statistics.median(b / a for a, b in zip(ours, theirs))
+    row(work, duration(ours), peer, duration(theirs), *_ratio(ratio, target, ("faster", "slower")))
+
+
+def memory_row(work: str, ours: int, peer: str, theirs: int, target: float | None = None) -> None:
+    row(work, mebibytes(ours), peer, mebibytes(theirs), *_ratio(theirs / max(ours, 1), target, ("less", "more")))

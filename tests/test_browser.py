@@ -1,0 +1,120 @@
+"""`samegrad lab` in a real JupyterLab, in headless Chromium."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from support import eventually
+
+CHROMIUM = os.environ.get("SAMEGRAD_CHROMIUM") or next(
+    filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"])), None
+)
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH, or SAMEGRAD_CHROMIUM"
+    ),
+]
+
+
+class Lab:
+    def __init__(self, page, url, folder):
+        self.page, self.url, self.folder = page, url, folder
+
+    def open(self, name):
+        self.page.goto(self.url.format(f"lab/tree/{name}") + "&reset")
+        self.page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+
+    def run(self, index):
+        self.cell(index).locator(".cm-content").click()
+        self.page.keyboard.press("Control+Enter")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    from playwright.sync_api import sync_playwright
+
+    home = tmp_path_factory.mktemp("lab")
+    settings = home / "settings" / "@jupyterlab" / "notebook-extension" / "tracker.jupyterlab-settings"
+    settings.parent.mkdir(parents=True)
+    settings.write_text('{"windowingMode": "none"}')  # so that cells out of sight are in the page
+    places = {
+        "JUPYTER_RUNTIME_DIR": "run",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "spaces",
+    }
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    options += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    options += ["--LabApp.extension_manager=readonly"]
+    command = [sys.executable, "-m", "samegrad", "lab", home / "course", *options]
+    with subprocess.Popen(
+        command, env=os.environ | {name: str(home / each) for name, each in places.items()}
+    ) as server:
+        try:
+            eventually(lambda: any(each.stat().st_size for each in home.glob("run/jpserver-*.json")), 120)
+            info = json.loads(next(home.glob("run/jpserver-*.json")).read_text())
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+                page = browser.new_page(viewport={"width": 1400, "height": 1000})
+                page.set_default_timeout(240_000)
+                page.on("dialog", lambda dialog: dialog.accept())
+                yield Lab(page, f"{info['url']}{{}}?token={info['token']}", home / "course")
+        finally:
+            server.terminate()
+
+
+def test_a_lesson_runs_and_its_widget_redraws(lab):
+    lab.open("02_loss_scaling.ipynb")
+    lab.command("notebook:clear-all-cell-outputs")
+    lab.page.wait_for_selector("text=Not tried yet", state="detached")
+    lab.command("notebook:run-all-cells")
+    lab.cell(-1).get_by_text("Not tried yet").wait_for()
+    assert lab.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+    assert not lab.page.get_by_text("look for the factor that turns it green").is_visible()
+
+    figure = lab.page.locator("img.widget-image")
+    lab.page.evaluate(
+        "window.drawn = async () => (await (await fetch(document.querySelector('img.widget-image').src)).blob()).size"
+    )
+    before = figure.get_attribute("src"), lab.page.evaluate("drawn()")
+    lab.page.get_by_role("button", name="SUM").click()
+    eventually(lambda: figure.get_attribute("src") != before[0])
+    assert lab.page.evaluate("drawn()") != before[1]
+
+
+def test_a_stuck_cell_is_interrupted_and_names_complete(lab):
+    sources = [
+        "%load_ext samegrad\n%pool 2",
+        "%%ranks\nonly_on_workers = torch.ones(1)\nwhile rank:\n    pass\ndist.all_reduce(only_on_workers)",
+        "%%ranks\ndist.all_reduce(only_on_workers)\nprint('sum', only_on_workers.item())",
+        "%%ranks\nonly_on_w",
+    ]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=kernel)
+    nbformat.write(notebook, lab.folder / "stuck.ipynb")
+    lab.open("stuck.ipynb")
+    lab.run(0)
+    lab.cell(0).get_by_text("Pool: 2 workers").wait_for()
+    lab.run(1)
+    lab.cell(1).locator(".jp-OutputArea").get_by_text("all_reduce").first.wait_for()  # the progress display
+    lab.page.locator("[data-command='notebook:interrupt-kernel']").first.click()
+    lab.cell(1).get_by_text("variables are kept").wait_for()
+    lab.run(2)
+    lab.cell(2).get_by_text("[rank 1] sum 2.0").wait_for()
+
+    lab.cell(3).locator(".cm-content").click()
+    for key in ("Control+End", "Tab"):
+        lab.page.keyboard.press(key)
+    lab.page.locator(".jp-Completer, .jp-mod-active.jp-CodeCell").get_by_text("only_on_workers").first.wait_for()

@@ -1,0 +1,52 @@
+"""The command, as someone without the checkout meets it."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from samegrad.cli import main
+from support import ROOT
+
+
+def samegrad(*words, **environment):
+    command = [sys.executable, "-m", "samegrad", *map(str, words)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_help_does_not_import_torch():
+    result = samegrad("--help", PYTHONPROFILEIMPORTTIME="1")
+    assert "doctor" in result.stdout and "argparse" in result.stderr and "torch" not in result.stderr
+
+
+def test_lessons_never_overwrite(tmp_path, capsys):
+    assert main(["lessons", str(folder := tmp_path / "a" / "course")]) == 0
+    first, second, *_ = files = sorted(folder.iterdir())
+    assert len(files) == 8
+    first.write_text("my answers")
+    second.unlink()
+    assert main(["lessons", str(folder)]) == 0
+    assert first.read_text() == "my answers" and second.read_bytes() == (ROOT / "notebooks" / second.name).read_bytes()
+    assert f"{first.name}: kept yours" in capsys.readouterr().out
+    assert main(["lessons", str(first)]) == 2 and "is a file" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_wheel_carries_the_lessons(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
+    next((site / "samegrad" / "notebooks").glob("01*")).write_text("from the wheel")
+    assert samegrad("lessons", tmp_path / "course", PYTHONPATH=str(site)).returncode == 0
+    files = sorted((tmp_path / "course").iterdir())
+    assert len(files) == 8 and files[0].read_text() == "from the wheel"
+
+
+@pytest.mark.slow
+def test_the_doctor(tmp_path):
+    healthy = samegrad("doctor", "--download")
+    assert healthy.returncode == 0 and "✓ all-reduce: 1 + 2 = 3" in healthy.stdout, healthy.stdout
+    ill = samegrad("doctor", HF_HUB_CACHE=str(tmp_path), SAMEGRAD_DEVICE="tpu")
+    assert ill.returncode == 1 and ill.stdout.count("✗") == 5
+    assert "Set SAMEGRAD_DEVICE" in ill.stdout and "samegrad doctor --download" in ill.stdout
