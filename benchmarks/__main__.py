@@ -13,7 +13,7 @@ NAMES = ("gradcache", "loss", "broadcast", "update", "pool", "compare", "sliced"
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
-    parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds of each contender (default: 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds of each contender (default: 3)")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if set(options.names) - set(NAMES) or options.rounds < 1:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log into the table
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and os.environ.get("SAMEGRAD_DEVICE") != "cpu" else "cpu")
 Work = Callable[[], object]
 
@@ -48,7 +49,7 @@ def peak_bytes(work: Work) -> int:
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
-    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda each: each.start_ns()):
         held += event.nbytes()
@@ -62,7 +63,7 @@ def duration(times: Sequence[float]) -> str:
 
 
 def mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.0f} MiB"
+    return f"{size / 2**20:,.1f} MiB"
 
 
 def row(*cells: str) -> None:

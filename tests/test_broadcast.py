@@ -1,5 +1,4 @@
 import copy
-import random
 
 import pytest
 import torch
@@ -14,12 +13,13 @@ from steps import assert_identical, broadcast_step, random_module, state_of
 from support import error_on_every_rank
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_mix_of_tensors_arrives_in_place(pool, seed):
-    src, bucket = seed % 3, random.Random(seed).choice([7, 64, 1000, 1 << 26])
-    found = pool.run(broadcast_step, seed, src, bucket)
-    assert_identical(found, [state_of(random_module(seed, src))] * 3)
-    assert max(event.bytes for event in pool.trace().events if event.op == "broadcast") <= bucket
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_tensors_arrives_in_place(sized_pool, size, seed):
+    src, bucket = seed % size, [7, 64, 1000, 1 << 26][seed // 2]
+    found = sized_pool.run(broadcast_step, seed, src, bucket)
+    assert_identical(found, [state_of(random_module(seed, src))] * size)
+    assert max(event.bytes for event in sized_pool.trace().events if event.op != "all_gather") <= bucket
 
 
 def test_flat_storage_travels_in_one_call(pool):

@@ -63,10 +63,11 @@ def test_the_known_faults_and_their_correct_twins(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", ["dropouts zero compile", "scaler fused wrap_if_distributed", "scaler manual"])
+@pytest.mark.parametrize("words", ["dropouts zero compile", "scaler fused wrap_if_distributed", "scaler manual loader"])
 def test_no_false_alarm_over_several_steps(words, checkpoint):
     report = check(f"regression.py {words}", steps=3)
     report.assert_ok()
+    assert "check that the data is split" not in str(report)
     assert report.runs[0].step == 3 and "offset" in report.runs[0].reports["at optimizer.step()"].parameters
 
 

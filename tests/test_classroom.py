@@ -22,7 +22,8 @@ def test_help_does_not_import_torch():
 
 
 def test_lessons_never_overwrite(tmp_path, capsys):
-    assert main(["lessons", str(folder := tmp_path / "a" / "course")]) == 0
+    folder = tmp_path / "a" / "course"
+    assert main(["lessons", str(folder)]) == 0
     first, second, *_ = files = sorted(folder.iterdir())
     assert len(files) == 8
     first.write_text("my answers")

@@ -220,3 +220,16 @@ def test_dtensors_on_the_ranks_and_in_the_driver(sized_pool):
     with pytest.raises(ValueError, match="every rank's gradients"):
         compare(actual[0], reference)
     assert all("× 4 = the world size" in str(report) for _, report in sized_pool.run(shard, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-25, 1e-12, 1.0, 1e25])
+@pytest.mark.parametrize(("factor", "noise"), [(1, 0), (1, 1e-6), (1, 1e-2), (1.01, 0), (1.01, 1e-2), (3, 0)])
+def test_large_tensors_are_measured_as_in_float64(dtype, size, factor, noise):
+    reference, other = (size * torch.randn(2, 50_000, generator=torch.Generator().manual_seed(0))).to(dtype)
+    actual = factor * reference + noise * other
+    quick, exact = (samegrad.compare({"w": f(actual)}, {"w": f(reference)}) for f in (torch.clone, torch.Tensor.double))
+    found, expected = (vars(report.parameters["w"].ranks[0]) for report in (quick, exact))
+    assert found == pytest.approx(expected, rel=1e-4, abs=0) and found["factor"] == pytest.approx(
+        expected["factor"], rel=1e-7
+    )

@@ -23,7 +23,7 @@ SLIPS = {
     "token_loss": (" * world_size", "", "× 1/4"),
     "cache_gradients": ("q.grad, d.grad", "q.grad, None", "Expected a tensor"),
     "replay": ("manual_seed(seed)", "manual_seed(seeds[0])", "direction"),
-    "sync_once": ("with ddp.no_sync():", "if True:", "all_reduce"),
+    "sync_once": ("with ddp.no_sync():", "if True:", "has no matching"),
     "stage_backward": ("output.backward(grad)", "output.sum().backward()", "direction"),
     "microbatch_loss": ("* rows / all_rows", "/ 3", "direction"),
     "clip_stages": ("dist.all_reduce(squares)", "pass", "scale"),

@@ -79,6 +79,25 @@ def test_data_parallel_ranks_may_have_different_numbers_of_rows(pool):
     assert_exact(pool.run(step), mlp.mlp_reference())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("schedule", ["1F1B", "InterleavedZeroBubble"])
+def test_frozen_stages_and_stages_without_parameters(pool, schedule, mode):
+    def build():
+        first, second = mlp.make_mlp(2)
+        return torch.nn.Sequential(first.requires_grad_(False), torch.nn.Tanh(), second, torch.nn.Tanh())
+
+    def step():
+        mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
+        pipeline = Pipeline(build(), mesh, F.mse_loss, microbatches=2, schedule=schedule, data_parallel=mode)
+        pipeline.step(*(each.chunk(2)[mesh["dp"].get_local_rank()] for each in mlp.make_rows()))
+        return pipeline.gradients()
+
+    model, (inputs, targets) = build(), mlp.make_rows()
+    F.mse_loss(model(inputs), targets).backward()
+    assert_exact(pool.run(step), model)
+
+
 def test_layers_are_split_evenly():
     for layers in range(1, 20):
         for count in range(1, layers + 1):

@@ -124,6 +124,15 @@ def test_other_families_agree_and_still_work_unpacked(family):
         ({"family": "mistral", "sliding_window": 4}, "sliding window"),
         ({"family": "gemma2"}, "sliding window"),
         ({"family": "gemma2", "sliding_window": None, "layer_types": ["full_attention"] * 2}, "soft-capped"),
+        (
+            {
+                "family": "gpt_oss",
+                "sliding_window": None,
+                "layer_types": ["full_attention"] * 2,
+                "num_local_experts": 4,
+            },
+            "of its own",
+        ),
         ({"family": "bloom"}, "attention of its own"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "sequence's length"),
     ],

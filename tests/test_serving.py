@@ -167,6 +167,7 @@ def test_refused_bare_updates_change_nothing_and_hang_nobody(fleet):
     fleet.ask("begin_weight_update")
     fleet.send_bare(good)
     fleet.send_bare({"nothing": torch.ones(3)})
+    assert refused(fleet.send_bare(good), "begin again")
     assert refused(fleet.ask("commit_weight_update"), "Nothing was committed")
     assert refused(fleet.ask("generate", input_ids=[50]), "below 50")
     assert refused(fleet.ask("get_weights_by_name"), "Malformed request: missing a required argument: 'name'")

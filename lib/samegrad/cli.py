@@ -92,7 +92,13 @@ def _check(options: argparse.Namespace) -> int:
     except ValueError as error:
         if not options.json:
             raise
-        finding = {"kind": "setup", "parameters": [], "ranks": [], "factor": None, "message": str(error)}
+        finding: dict[str, object] = {
+            "kind": "setup",
+            "parameters": [],
+            "ranks": [],
+            "factor": None,
+            "message": str(error),
+        }
         runs = [{"world_size": size, "ok": False, "findings": [finding]} for size in options.nproc]
         print(json.dumps({"ok": False, "runs": runs}))
         return 2

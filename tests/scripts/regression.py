@@ -51,6 +51,9 @@ if "zero" in words:
     second = ZeroRedundancyOptimizer(decoder.parameters(), torch.optim.Adam)
 else:
     second = torch.optim.SGD(decoder.parameters(), lr=0.1)
+if "loader" in words:
+    torch.multiprocessing.set_start_method("fork")
+    assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
 scaler = torch.amp.GradScaler("cpu", enabled="scaler" in words)
 
 for step in range(3):

@@ -44,6 +44,7 @@ class Capture:
         self._counts: Counter[torch.Tensor] = Counter()
         self._names: dict[torch.Tensor, str] = {}
         self._places: dict[torch.nn.Module, str] = {}
+        self._owners: dict[torch.Tensor, torch.nn.Module] = {}  # the DDP around each parameter
         self._unclipped: dict[torch.Tensor, str] = {}
         self._norms: dict[torch.Tensor, torch.Tensor] = {}
         evidence.after_backward = self._after_backward
@@ -114,7 +115,7 @@ class Capture:
 
     def _name(self, parameters: list[torch.Tensor]) -> None:
         names, self._places = name_things([*self._trained(), *parameters])
-        theirs = next(iter(self._reference.get("order", [])[self.calls :]), [])
+        theirs: list[Any] = next(iter(self._reference.get("order", [])[self.calls :]), [])
         alike = [shape for _, shape in theirs] == [list(parameter.shape) for parameter in parameters]
         if alike and {name for name, _ in theirs} != {names[parameter] for parameter in parameters}:
             names |= {parameter: name for parameter, (name, _) in zip(parameters, theirs)}  # wrapped in something else
@@ -136,8 +137,9 @@ class Capture:
             found["gradient"] = self._store.put(gradient)
             if before := float(self._norms.get(parameter, 0)):
                 found["rescaled"] = float(_local_norm(parameter)) / before * self._evidence.loss_scale
-        state = self._evidence.synchronising.get(self._owners.get(parameter))  # type: ignore[arg-type]
-        by_ddp = {True: "DDP", False: "no_sync", None: "bypassed"}[state] if parameter in self._owners else "nothing"
+        by_ddp = "nothing"
+        if (owner := self._owners.get(parameter)) is not None:
+            by_ddp = {True: "DDP", False: "no_sync", None: "bypassed"}[self._evidence.synchronising.get(owner)]
         return found | {"reduced_by": "DTensor" if is_sharded(parameter) else by_ddp}
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
@@ -160,9 +162,9 @@ class Capture:
         self._store.write(self._run, f"rank{self._rank}", self._record | facts | {"calls": self.calls})
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def _parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
 
 
 def _local_norm(parameter: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(local(parameter.grad).detach().to_dense())  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(local(parameter.grad).detach().to_dense())

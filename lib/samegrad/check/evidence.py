@@ -76,10 +76,7 @@ class Evidence:
         kwargs, output = rest
         if isinstance(output, torch.Tensor) and output.requires_grad:
             self.dtypes.add(output.dtype)
-            tf32 = (
-                torch.backends.cudnn.conv if isinstance(module, nn.modules.conv._ConvNd) else torch.backends.cuda.matmul
-            )  # type: ignore[attr-defined]
-            if output.is_cuda and tf32.fp32_precision == "tf32":
+            if output.is_cuda and _uses_tf32(module):
                 self.dtypes.add(torch.float16)  # as many digits
         if state is not None and any(parameter.requires_grad for parameter in module.parameters()):
             self._seen["random"] |= not torch.equal(state, _random_state())
@@ -150,3 +147,9 @@ class Evidence:
 
 def _random_state() -> torch.Tensor:
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
+
+
+def _uses_tf32(module: nn.Module) -> bool:
+    backends: Any = torch.backends
+    setting = backends.cudnn.conv if isinstance(module, nn.modules.conv._ConvNd) else backends.cuda.matmul
+    return setting.fp32_precision == "tf32"

@@ -63,7 +63,7 @@ class Facts:
 
     @property
     def rescaled(self) -> list[float]:
-        """Each rank's factor, where it scaled all its gradients alike after the backward, and ranks chose differently."""
+        """Each rank's factor, if each scaled all its gradients alike after the backward, by a factor of its own."""
         ratios = [[e["rescaled"] for e in each["parameters"].values() if "rescaled" in e] for each in self.ours]
         middles = [sorted(each)[len(each) // 2] for each in ratios if len(each) > 1]
         uniform = len(middles) == self.size and all(self.close(r, m) for each, m in zip(ratios, middles) for r in each)

@@ -82,6 +82,8 @@ def _compare(store: Store, plan: Record, run: int, tolerance: float | None) -> R
             guesses = causes.guess(seen)
             findings = [_explained(finding, seen, guesses) for finding in wrong.findings]
             return Run(size, findings, step + 1, seen.sentences(), guesses, notes, reports)
+    if rows := facts.Facts(ours, theirs, reports, reports["at optimizer.step()"]).other_rows:
+        notes.append(f"The gradients agree, but check that the data is split as you mean it. {rows}")
     return Run(size, [], count, [], [], notes, reports)
 
 

@@ -1,6 +1,7 @@
 """What runs on each rank: the user's script, as `__main__`, with our hooks around it."""
 
 import faulthandler
+import multiprocessing
 import os
 import random
 import re
@@ -33,6 +34,7 @@ def run_script(store: Store, plan: Record, run: int) -> None:
     faulthandler.register(SHOW_STACK, stacks)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)  # the agent's handlers came along in the fork
+    multiprocessing.set_start_method(None, force=True)  # the script may choose its own
     store.write(run, f"pid{rank}", {"pid": os.getpid()})
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))

@@ -25,7 +25,7 @@ class Store:
         return key
 
     def get(self, key: str) -> torch.Tensor:
-        return torch.load(self.folder / key, weights_only=True, mmap=True)  # type: ignore[no-any-return]
+        return torch.load(self.folder / key, weights_only=True, mmap=True)
 
     def path(self, run: int, name: str) -> Path:
         return self.folder / f"run{run}.{name}"
@@ -35,7 +35,7 @@ class Store:
         self.path(run, f"{name}.partial").replace(self.path(run, name))
 
     def read(self, run: int, name: str) -> Record:
-        return json.loads(path.read_text()) if (path := self.path(run, name)).exists() else {}  # type: ignore[no-any-return]
+        return json.loads(path.read_text()) if (path := self.path(run, name)).exists() else {}
 
     def tail(self, run: int, name: str) -> str:
         return path.read_text(errors="replace")[-3000:].strip() if (path := self.path(run, name)).exists() else ""

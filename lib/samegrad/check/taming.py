@@ -51,4 +51,4 @@ def tame(changes: set[str]) -> None:
         return original(*args, **kwargs)
 
     wrap(torch, "compile", compile_nothing)
-    torch.jit._state.disable()  # type: ignore[no-untyped-call]  # TorchScript cannot compile our wrappers
+    torch.jit._state.disable()  # TorchScript cannot compile our wrappers

@@ -12,8 +12,8 @@ def _differences(found: torch.Tensor, expected: torch.Tensor, what: str) -> str:
     wrong = (found.cpu() != expected).nonzero().tolist()
     if not wrong:
         return ""
-    first = tuple(wrong[0])
-    return f"{len(wrong)} {what} are wrong. The first is at {wrong[0]}: {found[first]:g}, where {expected[first]:g} belongs."
+    got, wanted = found[tuple(wrong[0])], expected[tuple(wrong[0])]
+    return f"{len(wrong)} {what} are wrong. The first is at {wrong[0]}: {got:g}, where {wanted:g} belongs."
 
 
 @exercise(ranks=4)

@@ -39,7 +39,10 @@ def group_rank(rank: int, group: Group) -> int:
 
 
 def carries(group: Group, device: torch.device) -> bool:
-    return size_of(group) == 1 or torch.device(device.type) in (group or dist.group.WORLD)._device_types
+    if size_of(group) == 1:
+        return True
+    group = group or dist.group.WORLD
+    return torch.device(device.type) in group._device_types
 
 
 def device_of(group: Group) -> torch.device:
@@ -98,12 +101,12 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a DTensor, or a plain tensor itself."""
-    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> torch.Tensor:
     """A collective, for a DTensor."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def digest(value: object) -> int:

@@ -13,7 +13,10 @@ from samegrad.kernels._blocks import as_bytes
 from samegrad.kernels._group import Group, carries, device_of, exchange_json, group_rank, is_sharded, rank_in, size_of
 from samegrad.kernels.manifest import Weight, assign, has_adapters, objections, weights_of
 
-_WORTH_A_CALL = 1 << 20  # bytes; below this, copying into a bucket costs less than a broadcast of its own
+# Below these many bytes, copying into a bucket costs less than a call of its own.
+_WORTH_A_BROADCAST, _WORTH_A_SEND = 1 << 20, 1 << 16
+_PACKED = 8 << 20  # small enough to stay in the cache
+_TAG = 0x5A6D  # keeps our sends apart from any that the caller has under way
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,9 @@ def _share(value: Any, mesh: Any) -> Any:
 
 def _shake_hands(module: Any, weights: list[Weight], root: int, group: Group, helps: bool, options: list[Any]) -> Any:
     (cast, version, bucket_bytes), sends, adapted = options, rank_in(group) == root, has_adapters(module)
-    roots, keeps = zip(*exchange_json([root, adapted and not sends and not helps], group))
+    on_cpu = device_of(group).type == "cpu" and all(weight.tensor.is_cpu for weight in weights)
+    roots, keeps, hosts = zip(*exchange_json([root, adapted and not sends and not helps, on_cpu], group))
+    direct = hosts == (True, True)  # gloo's sends go straight to the socket, and its broadcasts queue for a thread
     if len(set(roots)) > 1:
         return {"refusals": f"The ranks name different senders: {list(roots)}."}
     plan: Any = None
@@ -97,7 +102,8 @@ def _shake_hands(module: Any, weights: list[Weight], root: int, group: Group, he
         merge = adapted and not any(keeps)
         try:
             ordered = _in_memory_order(weights_of(module, merge) if merge else weights)
-            plan = {"entries": [w.describe() for w in ordered], "messages": list(_messages(ordered, bucket_bytes))}
+            plan = {"entries": [w.describe() for w in ordered], "direct": direct}
+            plan["messages"] = list(_messages(ordered, bucket_bytes, _WORTH_A_SEND if direct else _WORTH_A_BROADCAST))
             plan |= {"merge": merge, "cast": cast, "version": version, "bucket_bytes": bucket_bytes}
         except ValueError as error:
             plan = {"refusals": str(error)}
@@ -113,17 +119,9 @@ def _size(entry: list[Any]) -> int:
     return math.prod(entry[2]) * int(getattr(torch, entry[1]).itemsize)
 
 
-def _place(weight: Weight) -> tuple[int, int] | None:
-    """The storage and the offset of a weight whose bytes can travel from, or arrive at, where they lie."""
-    tensor = weight.tensor
-    if weight.adapted or is_sharded(tensor) or not tensor.is_contiguous():
-        return None
-    return tensor.untyped_storage().data_ptr(), int(tensor.storage_offset()) * tensor.element_size()
-
-
 def _follows(first: Weight, second: Weight) -> bool:
-    start = _place(first)
-    return start is not None and _place(second) == (start[0], start[1] + first.tensor.nbytes)
+    start = first.place
+    return start is not None and second.place == (start[0], start[1] + first.tensor.nbytes)
 
 
 def _in_memory_order(weights: list[Weight]) -> list[Weight]:
@@ -132,11 +130,11 @@ def _in_memory_order(weights: list[Weight]) -> list[Weight]:
         raise ValueError(f"The sender's {meta[0]} is on the meta device.")
     storages: dict[object, list[Weight]] = {}
     for weight in weights:
-        storages.setdefault((_place(weight) or (weight,))[0], []).append(weight)
-    return [weight for alike in storages.values() for weight in sorted(alike, key=lambda w: _place(w) or ())]
+        storages.setdefault((weight.place or (weight,))[0], []).append(weight)
+    return [weight for alike in storages.values() for weight in sorted(alike, key=lambda w: w.place or ())]
 
 
-def _messages(weights: list[Weight], bucket_bytes: int) -> Iterator[list[int]]:
+def _messages(weights: list[Weight], bucket_bytes: int, large: int) -> Iterator[list[int]]:
     """The indices that travel together: each large run of memory on its own, and what is small packed in buckets."""
     sizes = [weight.tensor.numel() * weight.tensor.element_size() for weight in weights]
     runs: list[list[int]] = []
@@ -150,10 +148,10 @@ def _messages(weights: list[Weight], bucket_bytes: int) -> Iterator[list[int]]:
     bucket, filled = list[int](), 0
     for run in runs:
         size = sum(sizes[index] for index in run)
-        if size >= min(_WORTH_A_CALL, bucket_bytes):
+        if size >= min(large, bucket_bytes):
             yield run
             continue
-        if filled + size > min(bucket_bytes, 8 * _WORTH_A_CALL):  # small enough to stay in the cache
+        if filled + size > min(bucket_bytes, _PACKED):
             yield bucket
             bucket, filled = [], 0
         bucket, filled = bucket + run, filled + size
@@ -161,7 +159,7 @@ def _messages(weights: list[Weight], bucket_bytes: int) -> Iterator[list[int]]:
 
 
 def _in_place(weights: list[Weight], size: int, group: Group) -> torch.Tensor | None:
-    if _place(weights[0]) is None or not carries(group, weights[0].tensor.device):
+    if weights[0].place is None or not carries(group, weights[0].tensor.device):
         return None
     return as_bytes(weights[0].tensor).as_strided((size,), (1,)) if all(map(_follows, weights, weights[1:])) else None
 
@@ -189,7 +187,12 @@ def _transfer(weights: list[Weight], plan: Any, root: int, group: Group, sends: 
             parts = [as_bytes(weight.value()).to(device) for weight in own] if sends else []
             data = torch.cat(parts) if sends else torch.empty(sum(sizes), dtype=torch.uint8, device=device)
         for piece in data.split(plan["bucket_bytes"]) if len(data) and size_of(group) > 1 else ():
-            pending.append(dist.broadcast(piece, group=group, group_src=root, async_op=True))
+            if not plan["direct"]:
+                pending.append(dist.broadcast(piece, group=group, group_src=root, async_op=True))
+            elif sends:
+                pending.append(dist.isend(piece, group=group, tag=_TAG, group_dst=1 - root))
+            else:
+                pending.append(dist.irecv(piece, group=group, tag=_TAG, group_src=root))
         while pending and staged:
             pending.pop(0).wait()
         if staged and not sends:

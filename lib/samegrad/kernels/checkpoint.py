@@ -67,7 +67,7 @@ def load_checkpoint(
     with raising_together(group):
         path = _newest(Path(directory))
         stored = _read_index(path)
-    state = copy.deepcopy(_state_of(model, optimizer, group)) | {"step": 0}
+    state: dict[str, Any] = copy.deepcopy(_state_of(model, optimizer, group)) | {"step": 0}
     moments = state["optimizer"].get("state", {})
     for name in [name for name in moments if not any(key.startswith(f"optimizer.state.{name}.") for key in stored)]:
         del moments[name]  # it had not been stepped

@@ -66,13 +66,14 @@ def contrastive_loss(
     own = sum(counts[: rank_in(group)]) + torch.arange(len(queries), device=queries.device)
 
     all_docs, all_queries = gather_with_grad(docs, group), gather_with_grad(queries, group) if symmetric else None
-    total, hits = dot_cross_entropy(queries, all_docs, scale, own * docs_per_query, tile_rows)
+    positives, best = own * docs_per_query, torch.empty_like(own) if return_accuracy else None
+    total = dot_cross_entropy(queries, all_docs, scale, positives, tile_rows, best)
     if all_queries is not None:
-        total = (total + dot_cross_entropy(docs[::docs_per_query], all_queries, scale, own, tile_rows)[0]) / 2
+        total = (total + dot_cross_entropy(docs[::docs_per_query], all_queries, scale, own, tile_rows)) / 2
     loss = total * len(counts) / sum(counts)
-    if not return_accuracy:
+    if best is None:
         return loss
-    return loss, gather_with_grad(hits.sum(), group).sum().to(loss.dtype) / sum(counts)
+    return loss, gather_with_grad((best == positives).sum(), group).sum().to(loss.dtype) / sum(counts)
 
 
 def _count(queries: torch.Tensor, docs: torch.Tensor, group: Group) -> tuple[list[int], int]:

@@ -41,16 +41,21 @@ def gradcache_step(
     """
     if not keep_bytes >= 0:
         raise ValueError(f"keep_bytes must be at least 0, not {keep_bytes!r}.")
-    towers, embeddings, room = plan(encoders, inputs, chunk_size, trim, group), [], keep_bytes
-    for tower in towers:
-        embedding, room = _embed(tower, room, tower is towers[-1], group)
-        embeddings.append(embedding)
+    towers = plan(encoders, inputs, chunk_size, trim, group)
+    loss, cached, loose = _cache(towers, _embed_all(towers, keep_bytes, group), loss_fn, scaler)
     _wrappers.warn_of_batch_norm(module for tower in towers for module in tower.modules)
-    loss, loose = _cache(loss_fn, embeddings, scaler)
-    loose += _replay(towers, embeddings)
+    loose += _replay(towers, cached)
     if size_of(group) > 1:
         _average_the_rest(towers, inputs, loose, group)
     return loss
+
+
+def _embed_all(towers: list[Tower], room: float, group: Group) -> list[torch.Tensor]:
+    embeddings = []
+    for tower in towers:
+        embedding, room = _embed(tower, room, tower is towers[-1], group)
+        embeddings.append(embedding)
+    return embeddings
 
 
 def _embed(tower: Tower, room: float, last_tower: bool, group: Group) -> tuple[torch.Tensor, float]:
@@ -93,9 +98,12 @@ def _may_keep(tower: Tower, chunk: Part, group: Group) -> bool:
 
 
 def _cache(
-    loss_fn: Callable[..., torch.Tensor], embeddings: list[torch.Tensor], scaler: torch.amp.GradScaler | None
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Phase 2: one backward through the loss alone leaves its gradient on the embeddings."""
+    towers: list[Tower],
+    embeddings: list[torch.Tensor],
+    loss_fn: Callable[..., torch.Tensor],
+    scaler: torch.amp.GradScaler | None,
+) -> tuple[torch.Tensor, dict[Part, torch.Tensor], list[torch.Tensor]]:
+    """Phase 2: one backward through the loss alone. Gives it, each chunk's gradient, and its own leaves."""
     loss = loss_fn(*embeddings)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
@@ -105,10 +113,15 @@ def _cache(
     own = [leaf for leaf in _wrappers.leaves_of(loss) if not any(leaf is each for each in embeddings)]
     with _outside_autocast(loss):
         (scaler.scale(loss) if scaler is not None else loss).backward()
-    return loss.detach(), own
+    cached: dict[Part, torch.Tensor] = {}
+    for tower, embedding in zip(towers, embeddings):
+        if embedding.grad is not None:
+            tower.replayed, gradient = True, embedding.grad if tower.order is None else embedding.grad[tower.order]
+            cached |= zip(tower.chunks, gradient.split([chunk.rows for chunk in tower.chunks]))
+    return loss.detach(), cached, own
 
 
-def _replay(towers: list[Tower], embeddings: list[torch.Tensor]) -> list[torch.Tensor]:
+def _replay(towers: list[Tower], cached: dict[Part, torch.Tensor]) -> list[torch.Tensor]:
     """Phase 3: push each chunk's share of the cached gradient through its graph, running it again if that is gone."""
     leaves: list[torch.Tensor] = []
 
@@ -120,11 +133,6 @@ def _replay(towers: list[Tower], embeddings: list[torch.Tensor]) -> list[torch.T
             with _outside_autocast(output):
                 output.backward(torch.zeros_like(output) if chunk.filler else cached.pop(chunk))
 
-    cached: dict[Part, torch.Tensor] = {}
-    for tower, embedding in zip(towers, embeddings):
-        if embedding.grad is not None:
-            tower.replayed, gradient = True, embedding.grad if tower.order is None else embedding.grad[tower.order]
-            cached |= zip(tower.chunks, gradient.split([chunk.rows for chunk in tower.chunks]))
     learning = [tower for tower in towers if tower.replayed]
     again = {tower: [chunk for chunk in tower.chunks if chunk.kept is None] for tower in learning}
     for tower in learning:

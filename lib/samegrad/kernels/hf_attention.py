@@ -37,7 +37,7 @@ def packed_logits(model: nn.Module, shard: Packed, group: Group = None) -> torch
     logits = model(**inputs, use_cache=False, samegrad_layout=layout).logits
     if layout.calls < core.config.get_text_config().num_hidden_layers:
         raise _unsupported(core, "layers that mix tokens outside the attention interface")
-    return logits  # type: ignore[no-any-return]
+    return logits
 
 
 def _unsupported(module: nn.Module, feature: str) -> NotImplementedError:
@@ -85,7 +85,7 @@ def _attend(
     if layout is None and not ours:
         from transformers import AttentionInterface
 
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     if layout is None or not (ours or attention_mask is None):
         raise _unsupported(module, "a mask of its own, or drops the arguments that describe the documents")
     if not getattr(module, "is_causal", True) or options.get("is_causal") is False:

@@ -20,7 +20,7 @@ class _Block(nn.Module):
         if self.needs_mask:  # without one, eager attention sees the future
             mask = hidden.new_full((1, 1, length, length), torch.finfo(hidden.dtype).min).triu(1)
         angles = self.rotary(hidden, torch.arange(length, device=hidden.device)[None])
-        return self.layer(hidden, attention_mask=mask, position_embeddings=angles)  # type: ignore[no-any-return]
+        return self.layer(hidden, attention_mask=mask, position_embeddings=angles)
 
 
 def llama_layers(model: Any) -> list[nn.Module]:

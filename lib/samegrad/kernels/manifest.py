@@ -1,8 +1,9 @@
 """What a model's weights are called, with wrappers dropped and adapters merged, and whether they fit another's."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,7 +22,14 @@ _WRAPPED_IN = {
 class Weight:
     names: list[str]  # several, if it is tied
     tensor: torch.Tensor
-    adapted: tuple[nn.Module, str] | None = field(default=None)  # the LoRA layer to merge, and this tensor's name in it
+    adapted: tuple[nn.Module, str] | None = None  # the LoRA layer to merge, and this tensor's name in it
+
+    @functools.cached_property
+    def place(self) -> tuple[int, int] | None:
+        """The storage and the offset, if its bytes can travel from, or arrive at, where they lie."""
+        if self.adapted or is_sharded(self.tensor) or not self.tensor.is_contiguous():
+            return None
+        return self.tensor.untyped_storage().data_ptr(), int(self.tensor.storage_offset()) * self.tensor.element_size()
 
     def describe(self) -> list[Any]:
         return [self.names, str(self.tensor.dtype).removeprefix("torch."), list(self.tensor.shape)]
@@ -34,11 +42,11 @@ class Weight:
         gathered = {id(p): nn.Parameter(whole(p.detach()).clone(), requires_grad=False) for p in layer.parameters()}
         merged: Any = copy.deepcopy(layer, gathered)
         merged.merge()
-        return getattr(merged.get_base_layer(), name).detach()  # type: ignore[no-any-return]
+        return getattr(merged.get_base_layer(), name).detach()
 
 
 def has_adapters(module: nn.Module) -> bool:
-    return any(hasattr(each, "base_layer") and hasattr(each, "merge") for each in module.modules())
+    return any("base_layer" in each._modules and hasattr(each, "merge") for each in module.modules())
 
 
 def weights_of(module: nn.Module, merge: bool = False) -> list[Weight]:

@@ -63,8 +63,8 @@ class Pipeline:
         if len({each for (each,) in exchange([digest(sums)], None)}) > 1:
             raise ValueError("The ranks built the model with different weights. Seed them alike, or load a checkpoint.")
 
-        on_cpu = mesh.device_type == "cpu"
-        self._device = torch.device(mesh.device_type, None if on_cpu else torch.accelerator.current_device_index())
+        index = "" if mesh.device_type == "cpu" else f":{torch.accelerator.current_device_index()}"
+        self._device = torch.device(mesh.device_type + index)
         self._kind, self._microbatches, self._loss_fn = SCHEDULES[schedule], microbatches, loss_fn
         self._sharded = data_parallel == "fsdp"
         self._ranks = stages.place(len(cut), self._pp.size(), self._kind.v_shaped)
@@ -77,7 +77,8 @@ class Pipeline:
 
     def _wrap(self, module: nn.Sequential, mesh: DeviceMesh, policy: MixedPrecisionPolicy | None) -> nn.Module:
         if self._sharded:  # as one unit: a stage's weights stay gathered for all of its microbatches anyway
-            return fully_shard(module, mesh=mesh["dp"], mp_policy=policy or MixedPrecisionPolicy())
+            fully_shard(module, mesh=mesh["dp"], mp_policy=policy or MixedPrecisionPolicy())
+            return module
         # A split backward writes .grad itself, so DDP's hooks would never fire. step() averages those.
         if self._kind.split_backward or self._dp.size() == 1 or not any(p.requires_grad for p in module.parameters()):
             return module

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import torch
 from torch import nn
 
 
@@ -51,4 +52,11 @@ def cut(model: nn.Module, layers: Sequence[nn.Module], count: int) -> list[Stage
 
 def own_copy(stage: Stage) -> Stage:
     """Even on one rank, stages must not share a tied parameter: each is wrapped and reduced on its own."""
-    return Stage(stage.index, copy.deepcopy(stage.module), stage.names)
+    module = copy.deepcopy(stage.module)
+    module.register_forward_hook(_keep_differentiable)
+    return Stage(stage.index, module, stage.names)
+
+
+def _keep_differentiable(_: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+    """A split backward finds a stage's weights on the way to its input. After a frozen stage it would find none."""
+    return output if output.requires_grad or not output.is_floating_point() else output.detach().requires_grad_()

@@ -9,9 +9,14 @@ _LEAST_ROWS = 128  # fewer make the matrix products slow
 
 
 def dot_cross_entropy(
-    rows: torch.Tensor, columns: torch.Tensor, scale: float | torch.Tensor, targets: torch.Tensor, tile_rows: int | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed cross-entropy of `scale * rows @ columns.T`, and for each row whether its target scores highest."""
+    rows: torch.Tensor,
+    columns: torch.Tensor,
+    scale: float | torch.Tensor,
+    targets: torch.Tensor,
+    tile_rows: int | None,
+    best: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The summed cross-entropy of `scale * rows @ columns.T`. `best` is filled with each row's highest column."""
     device = rows.device.type
     tile_rows = tile_rows or max(_TILE_ELEMENTS.get(device, 1 << 26) // len(columns), _LEAST_ROWS)
     if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
@@ -19,10 +24,12 @@ def dot_cross_entropy(
     precise = torch.promote_types(rows.dtype, torch.float32)
     if len(rows) <= tile_rows:
         logits = (rows @ columns.T).to(precise) * scale
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum"), logits.argmax(dim=1) == targets
+        if best is not None:
+            best.copy_(logits.argmax(dim=1))
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
     scale = torch.as_tensor(scale, dtype=precise, device=rows.device)
     with torch.autocast(device, enabled=False):
-        return _Tiled.apply(rows, columns, scale, targets, tile_rows, torch.is_grad_enabled())  # type: ignore[no-any-return]
+        return _Tiled.apply(rows, columns, scale, targets, tile_rows, best, torch.is_grad_enabled())
 
 
 class _Tiled(torch.autograd.Function):
@@ -37,8 +44,9 @@ class _Tiled(torch.autograd.Function):
         scale: torch.Tensor,
         targets: torch.Tensor,
         tile_rows: int,
+        best: torch.Tensor | None,
         grad_mode: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> torch.Tensor:
         for_rows, for_columns, for_scale = (grad_mode and each for each in ctx.needs_input_grad[:3])
         precise, boost = (
             scale.dtype,
@@ -46,19 +54,20 @@ class _Tiled(torch.autograd.Function):
         )  # small probabilities underflow in fp16
         row_grads = torch.empty_like(rows, dtype=precise) if for_rows or for_scale else None
         column_grads = columns.new_zeros(columns.shape, dtype=precise) if for_columns else None
-        losses, hits = scale.new_empty(len(rows)), torch.empty_like(targets, dtype=torch.bool)
-        buffer = rows.new_empty(tile_rows, len(columns))
+        losses, buffer = scale.new_empty(len(rows)), rows.new_empty(tile_rows, len(columns))
         floor = -600 if precise == torch.float64 else -60  # lower gives subnormal numbers, which CPUs multiply slowly
         for start in range(0, len(rows), tile_rows):
             span = slice(start, start + tile_rows)
             tile, target = rows[span], targets[span, None]
             logits = torch.mm(tile, columns.T, out=buffer[: len(tile)]).to(precise).mul_(scale)
-            highest, best = logits.max(dim=1, keepdim=True)
-            behind = highest - logits.gather(1, target)
-            weights = logits.sub_(highest).clamp_(min=floor).exp_()
-            total = weights.sum(dim=1, keepdim=True)
-            losses[span], hits[span] = (behind + total.log())[:, 0], (best == target)[:, 0]
-            slope = weights.scatter_add_(1, target, -total).mul_(boost / total).to(rows.dtype)  # softmax minus one-hot
+            if best is not None:
+                best[span] = logits.argmax(dim=1)
+            torch.log_softmax(logits, dim=1, out=logits)
+            losses[span] = -logits.gather(1, target)[:, 0]
+            slope = (
+                logits.clamp_(min=floor).exp_().scatter_(1, target, (-losses[span, None]).expm1())
+            )  # softmax minus one-hot
+            slope = (slope if boost == 1 else slope.mul_(boost)).to(rows.dtype)
             if row_grads is not None:
                 row_grads[span] = slope @ columns
             if column_grads is not None and precise == rows.dtype:
@@ -67,15 +76,14 @@ class _Tiled(torch.autograd.Function):
                 column_grads += slope.T @ tile
         scale_grad = torch.linalg.vecdot(row_grads, rows.to(precise)).sum() / boost if for_scale else None
         ctx.save_for_backward(row_grads if for_rows else None, column_grads, scale_grad, scale / boost)
-        ctx.mark_non_differentiable(hits)
-        return losses.sum(), hits
+        return losses.sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "The tiled loss has no second derivative. Pass tile_rows=len(queries) for the dense one."
             )
         *matrices, scale_grad, scale = ctx.saved_tensors
         grads = [None if each is None else each * (grad * scale) for each in matrices]
-        return *grads, None if scale_grad is None else scale_grad * grad, None, None, None
+        return *grads, None if scale_grad is None else scale_grad * grad, None, None, None, None

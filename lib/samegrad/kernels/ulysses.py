@@ -39,7 +39,7 @@ def ulysses_attention(
         query, key, value = (F.pad(each, (0, 0, 0, 0, 0, -heads % size)) for each in (query, key, value))
     query, key, value = (_AllToAll.apply(each, _HEADS, _TOKENS, group) for each in (query, key, value))
     output = packed_attention(query, key, value, lengths, scale, dropout)
-    return _AllToAll.apply(output, _TOKENS, _HEADS, group)[:, :heads]  # type: ignore[no-any-return]
+    return _AllToAll.apply(output, _TOKENS, _HEADS, group)[:, :heads]
 
 
 class _AllToAll(torch.autograd.Function):

@@ -70,7 +70,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         return {name: part.view(shape) for (name, shape), part in zip(self.layout.items(), parts)}
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
         """`max_norm` clips the averaged gradient. Clipping before the step would clip each rank's own."""
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -169,4 +169,4 @@ def _gradient_of(parameter: Any) -> torch.Tensor:
     if parameter.grad is None:
         return torch.zeros_like(parameter)
     gradient = parameter.grad
-    return gradient.redistribute(placements=parameter.placements) if is_sharded(gradient) else gradient.to_dense()  # type: ignore[no-any-return]
+    return gradient.redistribute(placements=parameter.placements) if is_sharded(gradient) else gradient.to_dense()

@@ -100,7 +100,7 @@ class PoolMagics(Magics):
 
     @cell_magic
     def exercise(self, line: str, cell: str) -> None:
-        """`%%exercise NAME`: try the cell's function NAME on the workers, and show a verdict. It never stops Run All."""
+        """`%%exercise NAME`: try the cell's function NAME on the workers, and show a verdict, never an error."""
         from samegrad.exercises.grading import grade
 
         try:

@@ -73,7 +73,7 @@ def plot_schedule(actions: Sequence["Action"], title: str = "", logical: bool = 
         for action, (start, width) in zip(own, boxes):
             if width > span / 110:
                 look = {"fontsize": 9 if span / width < 70 else 6, "weight": "bold" if action.stage >= ranks else None}
-                lanes.text(start + width / 2, rank, str(action.microbatch), ha="center", va="center", **look)  # type: ignore[arg-type]
+                lanes.text(start + width / 2, rank, str(action.microbatch), ha="center", va="center", **look)
         live = [0, *accumulate(_LIVE[action.kind] for action in own)]
         times = [0, *(start + width for start, width in boxes)]
         line = {"color": style.PALETTE[rank % 8], "linestyle": ["-", "--", "-.", ":"][rank % 4]}

@@ -126,6 +126,7 @@ class Engine:
         require("world_size", world_size, int, least=rank_offset + size)
         backend = backend or ("nccl" if self.model.device.type == "cuda" else "gloo")
         self._leave(group_name)  # a trainer that restarts joins under the same name
+        self._spoiled = "Its sender joined anew."  # so what it had begun must not be finished by another update
 
         def join() -> None:
             place = master_address, master_port, rank_offset + rank, world_size, group_name, backend
@@ -220,6 +221,8 @@ class Engine:
             raise
         if self._staged is None:
             return self._apply(received, weight_version, started)
+        if self._spoiled:
+            raise EngineError(f"The update that was begun has failed, so begin again. {self._spoiled}")
         self._staged |= received
         return _done(f"{len(self._staged)} tensors wait for the commit.")
 

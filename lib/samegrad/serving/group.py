@@ -51,10 +51,10 @@ class UpdateGroup:
             settings._timeout = patience
             transport = dist.ProcessGroupNCCL(inner, rank, world_size, settings)
         else:
-            options = dist.ProcessGroupGloo._Options()
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=_facing(master_address))]
             options._timeout = patience
-            transport = dist.ProcessGroupGloo(inner, rank, world_size, options)  # type: ignore[arg-type]
+            transport = dist.ProcessGroupGloo(inner, rank, world_size, options)
         kind = getattr(dist.ProcessGroup.BackendType, backend.upper())
         self._group: Any = dist.ProcessGroup(store, rank, world_size)
         self._group._set_default_backend(kind)

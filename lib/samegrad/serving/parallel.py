@@ -17,5 +17,7 @@ def parallelize(model: Any, mesh: Any) -> None:
         if getattr(config, field) % mesh.size():
             raise ValueError(f"{field} is {getattr(config, field)}, which does not divide over {mesh.size()} ranks.")
     for layer in model.model.layers:
-        plan = {name: ColwiseParallel() if name in _BY_OUTPUT else RowwiseParallel() for name in _BY_OUTPUT + _BY_INPUT}
+        plan: Any = {
+            name: ColwiseParallel() if name in _BY_OUTPUT else RowwiseParallel() for name in _BY_OUTPUT + _BY_INPUT
+        }
         parallelize_module(layer, mesh, plan, src_data_rank=None)

@@ -26,7 +26,7 @@ class Block(nn.Module):
             each(normed).unflatten(-1, (-1, _HEAD)).transpose(1, 2) for each in (self.query, self.key, self.value)
         )
         hidden = hidden + self.mix(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return hidden + self.down(F.gelu(self.up(self.norm2(hidden))))  # type: ignore[no-any-return]
+        return hidden + self.down(F.gelu(self.up(self.norm2(hidden))))
 
 
 class GPT(nn.Module):
