@@ -29,7 +29,15 @@ class Lab:
 
     def open(self, name):
         self.page.goto(self.url.format(f"lab/tree/{name}") + "&reset")
-        self.page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+        self.page.wait_for_function(
+            """() => {
+                const context = window.jupyterapp?.shell.currentWidget?.sessionContext;
+                const kernel = context?.session?.kernel;
+                return context?.isReady && kernel?.connectionStatus === 'connected' && kernel.status === 'idle';
+            }"""
+        )
+        kernel = "window.jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        self.page.evaluate(kernel + ".requestExecute({code: ''}).done.then(() => 0)")
 
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
@@ -50,6 +58,8 @@ def lab(tmp_path_factory):
     settings = home / "settings" / "@jupyterlab" / "notebook-extension" / "tracker.jupyterlab-settings"
     settings.parent.mkdir(parents=True)
     settings.write_text('{"windowingMode": "none"}')  # so that cells out of sight are in the page
+    (quiet := settings.parents[1] / "apputils-extension").mkdir()
+    (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     places = {
         "JUPYTER_RUNTIME_DIR": "run",
         "JUPYTERLAB_SETTINGS_DIR": "settings",

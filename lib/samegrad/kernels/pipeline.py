@@ -127,7 +127,7 @@ class Pipeline:
         self.zero_grad()
         self._shapes = None  # a step that fails leaves torch's schedule unfit for another
         try:
-            loss = self._run(inputs.to(self._device), targets.to(self._device), record)
+            loss = self._run(inputs.to(self._device).contiguous(), targets.to(self._device), record)
             self._shapes = shapes
         except BaseException:
             self.zero_grad()

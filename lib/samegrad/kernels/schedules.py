@@ -74,6 +74,10 @@ class RecordingStage(pipelining.PipelineStage):
             torch.cuda.current_stream(self.device).synchronize()
         return time.time()
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """At the turn of a V, torch 2.11 greets the neighbouring stage on its own rank, which gloo cannot do."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", super().forward_one_chunk, *args, **kwargs)
 
