@@ -23,8 +23,26 @@ class Finding:
     message: str
 
 
+class Checked:
+    """Passes if it has no findings."""
+
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def assert_ok(self) -> None:
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Checked):
     """Its text leaves out errors that are within the tolerance, so it reads the same on every machine."""
 
     findings: list[Finding]
@@ -35,23 +53,11 @@ class Report:
     verdicts: dict[str, str] = field(default_factory=dict)  # a finding's kind, "ok", "noise" or "zero"
 
     @property
-    def ok(self) -> bool:
-        return not self.findings
-
-    @property
     def max_error(self) -> float:
         """The largest relative error of any parameter on any rank, leaving out rounding noise. NaN if unknown."""
         measured = [result for name, result in self.parameters.items() if self.verdicts[name] not in ("noise", "zero")]
         errors = [rank.error for result in measured for rank in result.ranks]
         return torch.tensor(errors or [torch.nan], dtype=torch.float64).max().item()
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def assert_ok(self) -> None:
-        __tracebackhide__ = True
-        if not self.ok:
-            raise AssertionError(str(self))
 
     def plot(self, title: str = "") -> "Figure":
         """Each parameter's error, best-fit factor, and verdict on each rank."""

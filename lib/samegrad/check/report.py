@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samegrad.agreement.report import Finding, Report, framed
+from samegrad.agreement.report import Checked, Finding, Report, framed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Checked):
     """One world size against the single process."""
 
     world_size: int
@@ -30,11 +30,7 @@ class Run:
     reports: dict[str, Report] = field(default_factory=dict)  # of that step: before clipping, and at the step
 
     @property
-    def ok(self) -> bool:
-        return not self.findings
-
-    @property
-    def checked(self) -> bool:
+    def compared(self) -> bool:
         return all(finding.kind != "setup" for finding in self.findings)
 
     @property
@@ -43,13 +39,13 @@ class Run:
 
     @property
     def _headline(self) -> str:
-        if not self.checked:
+        if not self.compared:
             return f"Could not check {self.world_size} rank{'s' * (self.world_size > 1)}"
         steps = f" in {self.step} steps" if self.ok else f" in step {self.step}"
         return f"{self._decisive.headline}{steps if self.step > 1 else ''}"
 
     def _sections(self) -> dict[str, list[str]]:
-        if not self.checked:
+        if not self.compared:
             return {"Why": [finding.message for finding in self.findings]}
         guesses = [f"{each.cause} Fix: {each.fix} See lesson {each.lesson}." for each in self.guesses]
         sections = {"Measured": self.measured, "Likely cause (a guess)": guesses, "Conditions": self.notes}
@@ -57,29 +53,17 @@ class Run:
 
 
 @dataclass(frozen=True, repr=False)
-class CheckReport:
+class CheckReport(Checked):
     script: str
     runs: list[Run]
 
     @property
-    def ok(self) -> bool:
-        return all(run.ok for run in self.runs)
-
-    @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Finding]:  # type: ignore[override]
         return [finding for run in self.runs for finding in run.findings]
 
     @property
     def exit_status(self) -> int:
-        return 0 if self.ok else 1 if any(run.checked and not run.ok for run in self.runs) else 2
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def assert_ok(self) -> None:
-        __tracebackhide__ = True
-        if not self.ok:
-            raise AssertionError(str(self))
+        return 0 if self.ok else 1 if any(run.compared and not run.ok for run in self.runs) else 2
 
     def plot(self, title: str = "") -> "Figure":
         """The first comparison that differs, or else the first."""

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 
 def explore(draw: Callable[..., Figure], **choices: Sequence[Any]) -> ipywidgets.VBox:
-    """A row of buttons for each keyword, and under them the figure that `draw(**chosen)` gives."""
+    """Buttons for each keyword, and under them the figure that `draw(**chosen)` gives."""
     look = {"style": {"button_width": "auto", "description_width": "7em"}}
     controls = {
         name: ipywidgets.ToggleButtons(options=list(options), description=name.replace("_", " "), **look)
@@ -24,7 +24,9 @@ def explore(draw: Callable[..., Figure], **choices: Sequence[Any]) -> ipywidgets
     for control in controls.values():
         control.observe(redraw, "value")
     redraw()
-    return _Explorer([*controls.values(), image])
+    return _Explorer(
+        [ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap", "grid_gap": "0 2em"}), image]
+    )
 
 
 class _Explorer(ipywidgets.VBox):
