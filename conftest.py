@@ -1,6 +1,7 @@
 """Settings shared by the unit tests and the lessons, so that a bare `pytest --nbval` is the strict run."""
 
 import os
+import signal
 from pathlib import Path
 
 os.environ["SAMEGRAD_DEVICE"] = "cpu"  # saved outputs are the CPU's; tests marked `gpu` ask for CUDA themselves
@@ -9,6 +10,7 @@ os.environ.pop("SAMEGRAD_CONNECTION_FILE", None)  # the tests kill workers, so k
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a shell's background job; the tests send it
     if config.pluginmanager.hasplugin("nbval"):
         config.option.nbval_current_env = not config.option.nbval_kernel_name
         config.option.nbval_sanitize_with = config.option.nbval_sanitize_with or str(
