@@ -24,9 +24,8 @@ def explore(draw: Callable[..., Figure], **choices: Sequence[Any]) -> ipywidgets
     for control in controls.values():
         control.observe(redraw, "value")
     redraw()
-    return _Explorer(
-        [ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap", "grid_gap": "0 2em"}), image]
-    )
+    buttons = ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap", "grid_gap": "0 2em"})
+    return _Explorer([buttons, image])
 
 
 class _Explorer(ipywidgets.VBox):
