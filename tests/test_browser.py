@@ -61,6 +61,7 @@ def lab(tmp_path_factory):
     (quiet := settings.parents[1] / "apputils-extension").mkdir()
     (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     places = {
+        "JUPYTER_DATA_DIR": "data",
         "JUPYTER_RUNTIME_DIR": "run",
         "JUPYTERLAB_SETTINGS_DIR": "settings",
         "JUPYTERLAB_WORKSPACES_DIR": "spaces",
@@ -78,7 +79,7 @@ def lab(tmp_path_factory):
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
                 page = browser.new_page(viewport={"width": 1400, "height": 1000})
-                page.set_default_timeout(240_000)
+                page.set_default_timeout(150_000)
                 page.on("dialog", lambda dialog: dialog.accept())
                 yield Lab(page, f"{info['url']}{{}}?token={info['token']}", home / "course")
         finally:
@@ -92,7 +93,8 @@ def test_a_lesson_runs_and_its_widget_redraws(lab):
     lab.command("notebook:run-all-cells")
     lab.cell(-1).get_by_text("Not tried yet").wait_for()
     assert lab.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
-    assert not lab.page.get_by_text("look for the factor that turns it green").is_visible()
+    hint = lab.page.locator("details p", has_text="look for the factor that turns it green")
+    assert hint.count() == 1 and not hint.is_visible()
 
     figure = lab.page.locator("img.widget-image")
     lab.page.evaluate(
