@@ -21,7 +21,7 @@ def loss_of(model):
     return lambda q, d: contrastive_loss(q, d, model.log_scale.exp())
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow), 4])
 @pytest.mark.parametrize("wrapper", ["plain", "ddp", "ddp_find_unused", "ddp_hidden", "fsdp", "fsdp_hidden"])
 def test_any_split_gives_the_one_process_gradient(sized_pool, size, wrapper):
     for seed in range(4):
