@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -115,6 +116,20 @@ def test_a_reference_with_the_same_plan_draws_the_same_masks(trim):
     rows, chunks = zip(*plan_chunks(batch, 2, trim=trim))
     ordered_loss(torch.cat([plain(**chunk) for chunk in chunks])[torch.cat(rows).argsort()]).backward()
     assert_exact(model, plain)
+
+
+def test_sorted_inputs_are_copied_a_chunk_at_a_time_and_get_their_gradient():
+    def encode(features, attention_mask):
+        seen.append(weakref.ref(features))
+        held.append(sum(each() is not None for each in seen))
+        return (features.tanh() * attention_mask[..., None]).sum(1)
+
+    seen, held, mask = [], [], text_batch([9, 1, 5, 2, 7, 3, 4, 8])["attention_mask"]
+    features = torch.linspace(-2, 2, 8 * 9 * 3, dtype=torch.float64).view(8, 9, 3).requires_grad_()
+    gradcache_step(encode, [{"features": features, "attention_mask": mask}], ordered_loss, 2)
+    assert max(held[2:]) == 1  # after the trial's two rows
+    (expected,) = torch.autograd.grad(ordered_loss(encode(features, mask)), features)
+    torch.testing.assert_close(features.grad, expected, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

@@ -13,18 +13,22 @@ from samegrad.kernels import _wrappers
 from samegrad.kernels._group import Group, exchange, exchange_objects
 from samegrad.kernels.chunking import Batch, split_batch
 from samegrad.kernels.replay import RandomState
-from samegrad.kernels.trimming import ignores_padding, plan_chunks, trial_rows
+from samegrad.kernels.trimming import ignores_padding, sort_rows, trial_rows
 
 Encoder = Callable[..., torch.Tensor]
 
 
 @dataclass(eq=False)
 class Part:
-    batch: Batch
+    source: Batch | Callable[[], Batch]  # sorted rows are a copy, so they are taken only when they are run
     filler: bool = False  # run only to keep in step with other ranks; its rows count for nothing
     rows: int = 0
     random_state: RandomState = field(init=False)
     kept: torch.Tensor | None = None  # the first pass's output, if it still has its graph
+
+    @property
+    def batch(self) -> Batch:
+        return self.source() if callable(self.source) else self.source
 
 
 @dataclass(eq=False)
@@ -88,7 +92,7 @@ def plan(
         if any(trials):  # every rank runs the trial, because a forward may be a collective
             state, (padded, trimmed) = RandomState(tower.devices), trial or [chunks[0].batch] * 2
             if ignores_padding(functools.partial(encode, encoder), padded, trimmed, state) and trial:
-                rows, parts = zip(*plan_chunks(batch, size))
+                rows, parts = zip(*sort_rows(batch, size))
                 tower.chunks, tower.order = [Part(part) for part in parts], torch.cat(rows)
     return towers
 

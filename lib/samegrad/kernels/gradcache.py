@@ -83,7 +83,7 @@ def _embed(tower: Tower, room: float, last_tower: bool, group: Group) -> tuple[t
             parts.append(output.detach()[: chunk.rows].clone())  # a view would pin the hidden state it is cut from
             del output
             if len(tower.chunks) < tower.most_chunks and any(map(_wrappers.communicates_in_forward, tower.modules)):
-                tower.chunks.append(Part(tower.chunks[0].batch, filler=True))
+                tower.chunks.append(Part(tower.chunks[0].source, filler=True))
     _wrappers.check(tower.modules, group)  # again, for those that a function hid
     torch.clear_autocast_cache()  # weights that were cast without a graph would get no gradient later
     frozen = isinstance(tower.encoder, nn.Module) and not any(p.requires_grad for p in tower.encoder.parameters())

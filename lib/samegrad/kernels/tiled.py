@@ -48,10 +48,8 @@ class _Tiled(torch.autograd.Function):
         grad_mode: bool,
     ) -> torch.Tensor:
         for_rows, for_columns, for_scale = (grad_mode and each for each in ctx.needs_input_grad[:3])
-        precise, boost = (
-            scale.dtype,
-            1024 if rows.dtype == torch.float16 else 1,
-        )  # small probabilities underflow in fp16
+        precise = scale.dtype
+        boost = 1024 if rows.dtype == torch.float16 else 1  # small probabilities underflow in fp16
         row_grads = torch.empty_like(rows, dtype=precise) if for_rows or for_scale else None
         column_grads = columns.new_zeros(columns.shape, dtype=precise) if for_columns else None
         losses, buffer = scale.new_empty(len(rows)), rows.new_empty(tile_rows, len(columns))
@@ -64,9 +62,8 @@ class _Tiled(torch.autograd.Function):
                 best[span] = logits.argmax(dim=1)
             torch.log_softmax(logits, dim=1, out=logits)
             losses[span] = -logits.gather(1, target)[:, 0]
-            slope = (
-                logits.clamp_(min=floor).exp_().scatter_(1, target, (-losses[span, None]).expm1())
-            )  # softmax minus one-hot
+            softmax = logits.clamp_(min=floor).exp_()
+            slope = softmax.scatter_(1, target, (-losses[span, None]).expm1())  # minus one at the target
             slope = (slope if boost == 1 else slope.mul_(boost)).to(rows.dtype)
             if row_grads is not None:
                 row_grads[span] = slope @ columns

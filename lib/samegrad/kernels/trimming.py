@@ -1,5 +1,6 @@
 """Chunks of rows of like length, each cut to its own longest row, so that little time goes on padding."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -27,11 +28,15 @@ def plan_chunks(batch: Batch, chunk_size: int, *, trim: bool = True) -> list[Chu
         raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
     order = torch.arange(count_rows(batch))
     plain = [Chunk(*each) for each in zip(order.split(chunk_size), split_batch(batch, chunk_size))]
-    if not trim or (spans := _spans(batch)) is None:
-        return plain
-    assert isinstance(batch, Mapping)
+    return [Chunk(rows, take()) for rows, take in sort_rows(batch, chunk_size) if trim] or plain
+
+
+def sort_rows(batch: Batch, chunk_size: int) -> list[tuple[torch.Tensor, Callable[[], Batch]]]:
+    """Each trimmed chunk's rows, and a call that copies them out. Nothing, if the batch cannot be trimmed."""
+    if (spans := _spans(batch)) is None or not isinstance(batch, Mapping):
+        return []
     order = (spans[1] - spans[0]).argsort(stable=True)
-    return [Chunk(rows, _take(batch, rows, spans)) for rows in order.split(chunk_size)]
+    return [(rows, functools.partial(_take, batch, rows, spans)) for rows in order.split(chunk_size)]
 
 
 def _spans(batch: Batch) -> tuple[torch.Tensor, torch.Tensor] | None:
