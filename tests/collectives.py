@@ -1,7 +1,5 @@
 """Source for every kind of collective, written for any world size, and a model to break in mid-step."""
 
-import torch
-
 SETUP = """
 import ctypes, os, signal, sys, time, warnings
 import torch.distributed._functional_collectives as funcol
@@ -37,9 +35,6 @@ CALLS = {
     ),
     "barrier": "dist.barrier(async_op={})",
 }
-
-if hasattr(torch.distributed, "gather_single"):
-    CALLS["gather_single"] = "dist.gather_single(ones(2), ones(2 * world_size), 1, async_op={})"
 
 MODEL = """
 class Trap(torch.autograd.Function):

@@ -15,6 +15,11 @@ CHROMIUM = os.environ.get("SAMEGRAD_CHROMIUM") or next(
     filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"])), None
 )
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},  # so that cells out of sight are in the page
+    "apputils-extension/notification": {"fetchNews": "false"},
+    "completer-extension/manager": {"providerTimeout": 120_000},  # a busy machine misses the default, one second
+}
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
@@ -55,11 +60,10 @@ def lab(tmp_path_factory):
     from playwright.sync_api import sync_playwright
 
     home = tmp_path_factory.mktemp("lab")
-    settings = home / "settings" / "@jupyterlab" / "notebook-extension" / "tracker.jupyterlab-settings"
-    settings.parent.mkdir(parents=True)
-    settings.write_text('{"windowingMode": "none"}')  # so that cells out of sight are in the page
-    (quiet := settings.parents[1] / "apputils-extension").mkdir()
-    (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    for name, values in SETTINGS.items():
+        path = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(values))
     places = {
         "JUPYTER_DATA_DIR": "data",
         "JUPYTER_RUNTIME_DIR": "run",

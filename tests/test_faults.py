@@ -5,6 +5,7 @@ import signal
 import threading
 
 import pytest
+import torch
 
 import samegrad
 from collectives import CALLS, MODEL, SETUP
@@ -74,6 +75,15 @@ def test_any_collective_can_be_skipped(pool, name, asynchronous):
         assert error.ranks == [skipper]
         assert f"line 2: work = {call}" in str(error)
         pool.execute(CALLS[name].format(False))
+
+
+@pytest.mark.skipif(not hasattr(torch.distributed, "gather_single"), reason="new in torch 2.14")
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_collective_that_gloo_lacks(pool, asynchronous):
+    call = f"dist.gather_single(ones(2), ones(2 * world_size), 1, async_op={asynchronous})"
+    assert "does not support gather_single" in str(fail(pool, call, samegrad.WorkerError))
+    error = fail(pool, f"if rank == 2: {call}", samegrad.PoolError)
+    assert ("does not support" if asynchronous else "gather_into_tensor") in str(error)
 
 
 @pytest.mark.parametrize(
