@@ -28,7 +28,9 @@ def plan_chunks(batch: Batch, chunk_size: int, *, trim: bool = True) -> list[Chu
         raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
     order = torch.arange(count_rows(batch))
     plain = [Chunk(*each) for each in zip(order.split(chunk_size), split_batch(batch, chunk_size))]
-    return [Chunk(rows, take()) for rows, take in sort_rows(batch, chunk_size) if trim] or plain
+    if not trim:
+        return plain
+    return [Chunk(rows, take()) for rows, take in sort_rows(batch, chunk_size)] or plain
 
 
 def sort_rows(batch: Batch, chunk_size: int) -> list[tuple[torch.Tensor, Callable[[], Batch]]]:
