@@ -74,7 +74,7 @@ def test_any_collective_can_be_skipped(pool, name, asynchronous):
     for skipper in (0, 1):
         error = fail(pool, f"if rank != {skipper}:\n    work = {call}")
         assert error.ranks == [skipper]
-        assert f"line 2: work = {call}" in str(error)
+        assert f"line 2:\n    work = {call}" in str(error)
         pool.execute(CALLS[name].format(False))
 
 
@@ -138,6 +138,8 @@ def test_calls_that_differ_get_a_table(pool, call, aspect, odd, asynchronous):
     message = str(fail(pool, f"work = {call.format(asynchronous)}\nif work: work.wait()"))
     assert f"their {aspect} differ" in message
     assert odd in next(line for line in message.splitlines() if line.startswith("2 "))
+    assert max(len(line) for line in message.splitlines() if "async_op" not in line) <= 88  # all but the source
+    assert aspect != "split sizes" or message.count("expects [1, 1, 1])") == 3
 
 
 def test_a_collective_on_chosen_ranks_names_the_absent(pool):

@@ -44,6 +44,8 @@ def test_calls_inside_wrappers(pool, kind, inside, op):
     events = [event for event in pool.trace().events if event.rank == 1 and event.op.startswith(op)]
     assert {(event.inside, event.backward, event.where[-11:]) for event in events} == {(inside, True, ".backward()")}
     assert sum(event.bytes for event in events) == 3 * 42 * 8 and all(event.ended for event in events)
+    lines = str(pool.trace()).splitlines()
+    assert f"    {events[0].where}" in lines and all(len(line) <= 88 for line in lines if not line.startswith(" "))
 
 
 def test_a_failed_cell_has_a_trace_too(pool):

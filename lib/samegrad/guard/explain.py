@@ -1,10 +1,13 @@
 """Turns the referee's view of a stuck cell into a table of who called what."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from samegrad.guard.meetings import THREADS_DIFFER, Meeting
+from samegrad.guard.messages import Call
 from samegrad.guard.referee import Referee
 
+WIDTH = 88  # the characters that fit across a notebook on a projector
 _SHARED_WITH_THREAD = (
     "A background thread from an earlier cell is still using this group, so its calls get mixed up with this cell's. "
     "Wait for the thread first, or give it a group of its own from dist.new_group()."
@@ -49,15 +52,18 @@ def explain(referee: Referee, idle: Collection[int]) -> tuple[str, list[int]]:
             ranks = sorted(set(culprit.absent) & referee.finished)
             wanted = {"send": "recv", "recv": "send"}.get(first, first)
             headline = f"The {first} of {name_ranks(culprit.calls)} has no matching {wanted} on {name_ranks(ranks)}."
-    rows = [_row(referee, rank, culprit, idle) for rank in range(referee.world_size)]
-    return f"{headline}\n\n{table([('rank', 'call', 'group', 'state', 'where'), *rows])}", ranks
+    found = [_call_and_state(referee, rank, culprit, idle) for rank in range(referee.world_size)]
+    parts = [headline, _table_of_calls(found), _places([call for call, _ in found])]
+    return "\n\n".join(filter(None, parts)), ranks
 
 
 def _is_connecting(meeting: Meeting, rank: int) -> bool:
     return meeting.connects and not meeting.calls[rank]["blocking"]
 
 
-def _row(referee: Referee, rank: int, culprit: Meeting | None, idle: Collection[int]) -> tuple[str, ...]:
+def _call_and_state(
+    referee: Referee, rank: int, culprit: Meeting | None, idle: Collection[int]
+) -> tuple[Call | None, str]:
     waiting = referee.waiting_in(rank)
     candidates = [*([culprit] if culprit else []), *waiting, *referee.meetings]
     meeting = next((meeting for meeting in candidates if rank in meeting.calls), None)
@@ -72,19 +78,47 @@ def _row(referee: Referee, rank: int, culprit: Meeting | None, idle: Collection[
         state = f"waits for {'any rank' if meeting.from_anyone else name_ranks(meeting.absent)}"
     else:
         state = "waiting" if waiting else "still running"
-    if meeting is None:
-        return (str(rank), "-", "-", state, "")
-    call = meeting.calls[rank]
-    inside = f" inside {call['inside']}" if call["inside"] else ""
-    thread = "" if call["thread"] == "main" else " in a background thread"
-    return (str(rank), call["text"] + inside + thread, call["label"], state, call["where"])
+    return (meeting.calls[rank] if meeting else None), state
+
+
+def _table_of_calls(found: list[tuple[Call | None, str]]) -> str:
+    """A row for each rank. A call that would make the table too wide goes on below, from one of its arguments."""
+    rows = [("rank", "call", "group", "state")]
+    for rank, (call, state) in enumerate(found):
+        rows.append((str(rank), call["text"] if call else "-", call["label"] if call else "-", state))
+    room = WIDTH - sum(max(len(row[column]) for row in rows) + 2 for column in (0, 2, 3))
+    lines = []
+    for number, text, group, state in rows:
+        first, *arguments = re.split(r"(?<=,) (?![^\[]*\])", text)  # at the commas outside brackets
+        parts = [first]
+        for argument in arguments:
+            longer = f"{parts[-1]} {argument}"
+            parts[-1:] = [longer] if len(longer) <= room else [parts[-1], f"  {argument}"]
+        lines += [(number, parts[0], group, state), *(("", part, "", "") for part in parts[1:])]
+    return table(lines)
+
+
+def _places(calls: list[Call | None]) -> str:
+    """The user's line behind each rank's call, once for all the ranks that share it."""
+    places: dict[str, list[int]] = {}
+    for rank, call in enumerate(calls):
+        if call:
+            inside = f" inside {call['inside']}" if call["inside"] else ""
+            thread = "" if call["thread"] == "main" else " in a background thread"
+            places.setdefault(inside + thread + _at(call), []).append(rank)
+    return "\n".join(f"Called by {name_ranks(ranks)}{place}" for place, ranks in places.items())
+
+
+def _at(call: Call) -> str:
+    """The call's file and line, with its source below them, as in a traceback."""
+    return re.sub(r"(, line \d+:) ", r"\1\n    ", f" at {call['where']}", count=1) if call["where"] else ""
 
 
 def released(referee: Referee) -> str:
-    """One line for each place where ranks were waiting when a peer failed."""
+    """Each place where ranks were waiting when a peer failed."""
     places: dict[str, list[int]] = {}
     for rank in sorted(set(range(referee.world_size)) - referee.finished):
         call = next((meeting.calls[rank] for meeting in referee.waiting_in(rank)), None)
-        doing = f"from {call['op']} at {call['where']}" if call else "while still running"
+        doing = f"from {call['op']}{_at(call)}" if call else "while still running"
         places.setdefault(doing, []).append(rank)
     return "\n".join(f"Released {name_ranks(ranks)} {doing}" for doing, ranks in places.items())

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from samegrad.guard.explain import table
+from samegrad.guard.explain import WIDTH, table
 from samegrad.guard.messages import Call
 
 if TYPE_CHECKING:
@@ -67,8 +67,12 @@ class Trace:
             merged.setdefault((op, str(len(sizes)), f"{sum(sizes):,}", phase, where), []).append(str(rank))
         if not merged:
             return "No collectives were recorded."
+        header = ("ranks", "op", "calls", "bytes", "inside", "where")
         rows = [(",".join(ranks), *row) for row, ranks in merged.items()]
-        text = table([("ranks", "op", "calls", "bytes", "inside", "where"), *rows])
+        text = table([header, *rows])
+        if max(map(len, text.splitlines())) > WIDTH:  # then each row's source line goes below it
+            top, *lines = table([row[:-1] for row in (header, *rows)]).splitlines()
+            text = "\n".join([top, *(f"{line}\n    {row[-1]}" for line, row in zip(lines, rows))])
         return text + (f"\n{self.dropped:,} older calls were dropped." if self.dropped else "")
 
     def plot(self, title: str = "") -> "Figure":
