@@ -87,14 +87,14 @@ class Verdict:
         self.judge(value, by_rank.extend)
         return by_rank
 
-    def alike(self, value: object, message: str) -> None:
-        """All ranks will raise a ValueError with `message` unless their values print alike."""
+    def alike(self, value: object, message: str, among: object = None) -> None:
+        """All ranks will raise a ValueError with `message` unless the values print alike wherever `among` does."""
 
-        def require_one(digests: list[int]) -> None:
-            if len(set(digests)) > 1:
+        def require_one(digests: list[tuple[int, int]]) -> None:
+            if len(set(digests)) > len(dict(digests)):
                 raise ValueError(message)
 
-        self.judge(digest(value), require_one)
+        self.judge((0 if among is None else digest(among), digest(value)), require_one)
 
 
 @contextlib.contextmanager
