@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 import kernel_matrix
 from samegrad import kernels
 from samegrad.kernels._common.autocast import without_weight_cache
+from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.graph import leaves_of, watch_leaves
 from samegrad.kernels._common.ownership import Owners, differing_tensors, fingerprints, stage_group_of
 from samegrad.kernels._safety.snapshot import GradientSnapshot
+from support import error_on_every_rank
 
 
 def answers(owners, tensor, group=None):
@@ -93,6 +95,14 @@ def test_a_stage_s_parameters_are_not_replicas_of_another_stage_s(pool):
         ("1.weight", "sharded", True),
         ("0.weight", "sharded", False),
     ]
+
+
+def test_an_error_reaches_ranks_that_have_gone_on_into_another_kernel(pool):
+    def fail_on_one():
+        with one_verdict(None):
+            kernels.gather_with_grad(torch.ones(2, 2) * (1 / (dist.get_rank() - 1)))
+
+    error_on_every_rank(pool, fail_on_one, "^(On rank 1: )?division by zero")
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])

@@ -21,12 +21,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from samegrad.kernels._common.groups import Group, device_of, size_of
+from samegrad.kernels._common.groups import Group, device_of, ranks_of, size_of
 
 Value = TypeVar("Value")
 
 _FRAME = 512  # bytes; a record that is longer even when compressed takes a second all-gather
 _HEADER = 8
+
+
+class OutOfStep(ValueError):
+    """Ranks met in an exchange from different places. All of `ranks` raise it there, so they need no verdict on it."""
+
+    ranks: list[int]
 
 
 def digest(value: object) -> int:
@@ -42,7 +48,11 @@ def exchange(value: Value, group: Group) -> list[Value]:
     place = "/".join(next(each for each in files if each not in (__file__, contextlib.__file__)).split(os.sep)[-2:])
     places, values = zip(*map(pickle.loads, _gather_bytes(pickle.dumps((place, value)), group)))
     if len(set(places)) > 1:
-        raise ValueError(f"All ranks must call the same kernels in the same order, but they are in {list(places)}.")
+        causes = (f"On rank {rank}: {each}" for rank, each in enumerate(values) if isinstance(each, Exception))
+        advice = f"All ranks must call the same kernels in the same order, but they are in {list(places)}."
+        error = OutOfStep(next(causes, advice))
+        error.ranks = ranks_of(group)
+        raise error
     return list(values)
 
 
@@ -104,9 +114,10 @@ def one_verdict(group: Group) -> Iterator[Verdict]:
     try:
         yield verdict
     except Exception as error:
-        exchange(
-            NotImplementedError(str(error)) if isinstance(error, NotImplementedError) else ValueError(str(error)), group
-        )
+        if not (isinstance(error, OutOfStep) and error.ranks == ranks_of(group)):
+            kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
+            with contextlib.suppress(OutOfStep):
+                exchange(kind(str(error)), group)
         raise
     by_rank: list[Any] = exchange(verdict.values, group)
     for rank, values in enumerate(by_rank):

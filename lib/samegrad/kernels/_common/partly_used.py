@@ -16,8 +16,7 @@ def give_zeros_to_partly_used(model: nn.Module, used: Container[torch.Tensor], g
     FSDP2 reduces whichever gradients a rank has, laid end to end. Ranks that have different ones would wait for
     one another, or add up unrelated gradients. Call this on all ranks, between a forward and its backward.
     """
-    units = [module for module in model.modules() if torch_internals.is_fsdp2(module)]
-    gathered = [parameter.gathered for unit in units for parameter in torch_internals.fsdp2_parameters(unit)]
+    gathered = [each.gathered for module in model.modules() for each in torch_internals.fsdp2_parameters(module)]
     if not gathered or size_of(group) == 1:
         return
     used_on_ranks = zip(*exchange([parameter in used for parameter in gathered], group))

@@ -3,8 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,8 +23,7 @@ _WRAPPED_IN = {
 _bucketed: weakref.WeakKeyDictionary[nn.Module, set[torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Fsdp1Unit:
+class Fsdp1Unit(NamedTuple):
     """One FullyShardedDataParallel wrapper's flat parameter, the parameters that are views of it, and its groups."""
 
     tensors: list[torch.Tensor]
@@ -33,8 +31,7 @@ class Fsdp1Unit:
     replica_group: Any  # None unless the strategy is hybrid or NO_SHARD
 
 
-@dataclass(frozen=True)
-class Fsdp2Parameter:
+class Fsdp2Parameter(NamedTuple):
     """One parameter under `fully_shard`."""
 
     shard: torch.Tensor  # the DTensor that receives the gradient
@@ -73,9 +70,8 @@ def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
 
 
 def fsdp1_unit(module: Any) -> Fsdp1Unit | None:
-    """None if the wrapper has no parameters of its own."""
-    handle = module._handle
-    if handle is None:
+    """None unless the module is a FullyShardedDataParallel wrapper with parameters of its own."""
+    if not is_fsdp1(module) or (handle := module._handle) is None:
         return None
     flat = handle.flat_param
     tensors = [flat, *(flat._params or []), *(flat._shared_params or [])]
@@ -85,7 +81,7 @@ def fsdp1_unit(module: Any) -> Fsdp1Unit | None:
 
 
 def fsdp2_parameters(module: Any) -> Iterator[Fsdp2Parameter]:
-    """The parameters of this `fully_shard` unit, without those of the units inside it."""
+    """The parameters of a `fully_shard` unit, without those of the units inside it. Other modules have none."""
     for group, parameter in _fsdp2_records(module):
         gathered = getattr(parameter, "_unsharded_param", None)
         yield Fsdp2Parameter(parameter.sharded_param, gathered, parameter.mesh_info.mesh, group.reduce_grads)
@@ -120,9 +116,10 @@ def expect_fsdp2_reduction(module: Any) -> None:
 
 
 def _fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
-    state = module._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return ((group, parameter) for group in groups if group is not None for parameter in group.fsdp_params)
+    if is_fsdp2(module):
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from ((group, parameter) for group in groups if group is not None for parameter in group.fsdp_params)
 
 
 def reduced_by_ddp(replica: DistributedDataParallel) -> set[torch.Tensor]:
