@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import re
+import runpy
 import sys
 import time
 from dataclasses import dataclass, field
@@ -74,6 +75,17 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(0.05)
+
+
+def run_script(script, environment):
+    """Turn a forked process into one that runs `script` in its folder, and prints to a log beside it."""
+    os.chdir(script.parent)
+    os.environ.update(environment)
+    log = os.open(script.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.argv = [script.name]
+    runpy.run_path(script.name, run_name="__main__")
 
 
 def alive(pids):

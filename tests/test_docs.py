@@ -1,5 +1,6 @@
 """The docs' examples run as they stand, and their links lead somewhere."""
 
+import multiprocessing.forkserver
 import re
 import shlex
 import subprocess
@@ -8,7 +9,8 @@ import sys
 import pytest
 
 from gpu.lesson_runner import LESSONS, read_cells
-from support import ROOT
+from samegrad._runtime.wire import free_port
+from support import ROOT, eventually, run_script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -69,13 +71,53 @@ def test_an_untracked_picture_and_a_missing_heading_are_broken_links(tmp_path):
     assert list(broken_links(page, {page})) == ["here.png", "page.md#other"]
 
 
+@pytest.fixture(scope="module")
+def warm():
+    """Makes processes that have the large libraries loaded already, which is most of an example's time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama", "peft"])
+    yield context
+    multiprocessing.forkserver._forkserver._stop()
+
+
+def run_warm(context, script, ranks):
+    """The exit codes of a script's ranks, which get torchrun's variables. A rank that fails ends the rest."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    places = [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] or [{}]
+    processes = [context.Process(target=run_script, args=(script, place)) for place in places]
+    try:
+        for process in processes:
+            process.start()
+        eventually(lambda: None not in (codes := [each.exitcode for each in processes]) or any(codes), seconds=500)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [process.exitcode for process in processes]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path):
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
+def test_example(warm, name, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(EXAMPLES[name])
+    codes = run_warm(warm, script, 2 if "init_process_group" in EXAMPLES[name] else 0)
+    assert not any(codes), script.with_suffix(".log").read_text()
+
+
+@pytest.mark.slow
+def test_an_example_that_fails_on_one_rank_is_noticed(warm, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("import os, time\nassert os.environ['RANK'] == '0', 'the cause'\ntime.sleep(600)")
+    assert run_warm(warm, script, 2)[1] == 1 and "the cause" in script.with_suffix(".log").read_text()
+
+
+@pytest.mark.slow
+def test_an_example_runs_and_exits_under_torchrun_itself(tmp_path):
+    """A forked process skips the interpreter's shutdown, during which gloo's threads can abort a job."""
+    (tmp_path / "example.py").write_text(EXAMPLES["pipelines 1"])
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    launcher = torchrun if "init_process_group" in EXAMPLES[name] else []
-    result = subprocess.run([sys.executable, *launcher, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, *torchrun, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

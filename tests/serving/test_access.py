@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from samegrad._runtime.wire import free_port
 from samegrad.serving import EngineClient, EngineError, UpdateGroup, limits, owners
-from samegrad.serving.group import free_port
 from samegrad.serving.web import WebServer
 from support import eventually
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from samegrad._runtime.wire import free_port
 from samegrad.serving import EngineServer, UpdateGroup, group, raw, torch_internals
 from samegrad.serving.server import place_ranks
 
@@ -54,7 +55,7 @@ def test_a_receiver_with_a_gpu_takes_the_senders_backend(monkeypatch, backend):
     monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
     monkeypatch.setattr(group, "_has_nccl", lambda: True)
     monkeypatch.setattr(torch_internals, "nccl_backend", nccl_backend)
-    port = group.free_port()
+    port = free_port()
     with ThreadPoolExecutor(1) as threads:
         sender = threads.submit(UpdateGroup, "127.0.0.1", port, 0, 2, backend=backend)
         with UpdateGroup("127.0.0.1", port, 1, 2, backend=None), sender.result():

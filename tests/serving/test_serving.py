@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 import samegrad
+from samegrad._runtime.wire import free_port
 from samegrad.kernels import broadcast_weights
 from samegrad.serving import Engine, EngineError, EngineServer, UpdateGroup, WeightSender
-from samegrad.serving.group import free_port
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.mesh import make_mesh
 from support import alive, eventually, listening_hosts, shared_pool

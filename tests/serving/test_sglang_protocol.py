@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import samegrad
+from samegrad._runtime.wire import free_port
 from samegrad.serving import Engine, EngineError, EngineServer, UpdateGroup, WeightSender
 from samegrad.serving.engine import ROUTES
-from samegrad.serving.group import free_port
 from samegrad.workloads.llama import save_tiny_llama, tiny_llama
 from samegrad.workloads.lora import add_lora
 from samegrad.workloads.mesh import make_mesh

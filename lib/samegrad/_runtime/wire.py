@@ -29,6 +29,12 @@ def decode(line: bytes | bytearray) -> Message | None:
     return message if isinstance(message, dict) else None
 
 
+def free_port(host: str = LOOPBACK) -> int:
+    """A TCP port on which nothing listens at this moment."""
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def connect(address: Address) -> socket.socket:
     sock = socket.create_connection(address, timeout=10)
     sock.settimeout(None)

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from samegrad._runtime.wire import free_port
 from samegrad.serving.errors import EngineError
-from samegrad.serving.group import UpdateGroup, free_port
+from samegrad.serving.group import UpdateGroup
 
 _PATIENCE = 5.0  # seconds for which to wait for the engines' side of a failure
 

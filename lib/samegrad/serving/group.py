@@ -14,20 +14,12 @@ import torch.distributed as dist
 
 from samegrad.serving import owners, torch_internals
 
-__all__ = ["UpdateGroup", "free_port"]
-
 TIMEOUT = 60.0  # seconds
 DEFAULT_NAME = "weight_update_group"
 
 _BACKEND_KEY = "samegrad/backend"
 _BACKEND_PATIENCE = 3.0  # seconds for which to look for that key, which only our own senders set
 _environment_lock = threading.Lock()
-
-
-def free_port(host: str = "127.0.0.1") -> int:
-    """A TCP port on which nothing listens at this moment."""
-    with socket.create_server((host, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def check_backend(backend: object) -> None:
