@@ -28,9 +28,9 @@ def gather_with_grad(tensor: torch.Tensor, group: Group = None) -> torch.Tensor:
     with one_verdict(group) as call:
         require_plain_tensors(tensor)
         rows = tensor.unsqueeze(0) if tensor.ndim == 0 else tensor
-        counts, (wants,) = call.share(len(rows)), share_learning(call, rows)
-        expect_same_kind(call, (rows.shape[1:], rows.dtype), f"{rows.dtype} {list(rows.shape)}")
-    return gather_known_counts(rows, tuple(counts), any(wants), group)
+        counts = call.share(len(rows))
+        (learns,) = expect_alike(call, (rows.shape[1:], rows.dtype), f"{rows.dtype} {list(rows.shape)}", rows)
+    return gather_rows(joining_backward(rows, learns), counts, group)
 
 
 def require_plain_tensors(*values: object) -> None:
@@ -38,47 +38,33 @@ def require_plain_tensors(*values: object) -> None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Expected a tensor of rows, not a {type(value).__name__}. A rank may pass an empty one.")
         if is_sharded(value):
-            raise ValueError(
-                "Each rank must pass its own rows as a plain tensor. Call to_local() on a DTensor of rows first."
-            )
+            raise ValueError("Each rank must pass its own rows as a plain tensor. Call to_local() on a DTensor first.")
 
 
-def expect_same_kind(call: Verdict, kind: object, description: str) -> None:
-    def judge(by_rank: list[tuple[int, str]]) -> None:
-        kinds, descriptions = zip(*by_rank)
-        if len(set(kinds)) > 1:
-            raise ValueError(
-                f"Ranks may differ only in their number of rows, but they pass: {'; '.join(descriptions)}."
-            )
-
-    call.judge((digest(kind), description), judge)
-
-
-def share_learning(call: Verdict, *values: object) -> list[list[bool]]:
-    """For each value, whether each rank wants its gradient. If any does, all must have grad mode on."""
+def expect_alike(call: Verdict, kind: object, description: str, *values: object) -> list[list[bool]]:
+    """The ranks must agree on `kind`, and on running a backward. Returns which ranks want each value's gradient."""
     is_on = torch.is_grad_enabled()
     wants = [call.share(is_on and isinstance(value, torch.Tensor) and value.requires_grad) for value in values]
 
-    def judge(grad_modes: list[bool]) -> None:
-        if any(map(any, wants)) and not all(grad_modes):
-            raise ValueError(
-                f"Rank {grad_modes.index(False)} has grad mode off, so the others would wait for its backward."
-            )
+    def judge(by_rank: list[tuple[bool, int, str]]) -> None:
+        modes, kinds, passed = zip(*by_rank)
+        if any(map(any, wants)) and not all(modes):
+            raise ValueError(f"Rank {modes.index(False)} has grad mode off, so the others would wait for its backward.")
+        if len(set(kinds)) > 1:
+            raise ValueError(f"Ranks may differ only in their number of rows, but they pass: {'; '.join(passed)}.")
 
-    call.judge(is_on, judge)
+    call.judge((is_on, digest(kind), description), judge)
     return wants
 
 
-def joining_backward(rows: torch.Tensor, wanted_on_any_rank: bool) -> torch.Tensor:
+def joining_backward(rows: torch.Tensor, wanted_on_ranks: list[bool]) -> torch.Tensor:
     """A rank with nothing to learn must still join the collectives of the other ranks' backward."""
-    return rows.detach().requires_grad_() if wanted_on_any_rank and not rows.requires_grad else rows
+    return rows.detach().requires_grad_() if any(wanted_on_ranks) and not rows.requires_grad else rows
 
 
-def gather_known_counts(
-    rows: torch.Tensor, counts: tuple[int, ...], wanted_on_any_rank: bool, group: Group
-) -> torch.Tensor:
+def gather_rows(rows: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
     """`gather_with_grad` for a caller that has checked all ranks' shapes. It does not wait for the device."""
-    return rows if len(counts) == 1 else _Gather.apply(joining_backward(rows, wanted_on_any_rank), counts, group)
+    return rows if len(counts) == 1 else _Gather.apply(rows, counts, group)
 
 
 def _pad(rows: torch.Tensor, length: int) -> torch.Tensor:
@@ -89,7 +75,7 @@ def _pad(rows: torch.Tensor, length: int) -> torch.Tensor:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, counts: tuple[int, ...], group: Group) -> torch.Tensor:
+    def forward(ctx: Any, rows: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
         ctx.counts, ctx.group = counts, group
         mine = _pad(rows, max(counts))  # backends want equal sizes
         parts = [torch.empty_like(mine) for _ in counts]
@@ -106,9 +92,9 @@ class _SumAndScatter(torch.autograd.Function):
     """The gather's transpose. Each is the other's backward, so higher derivatives work too."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, counts: tuple[int, ...], group: Group) -> torch.Tensor:
+    def forward(ctx: Any, rows: torch.Tensor, counts: list[int], group: Group) -> torch.Tensor:
         ctx.counts, ctx.group = counts, group
-        parts = [_pad(part, max(counts)) for part in rows.split(list(counts))]
+        parts = [_pad(part, max(counts)) for part in rows.split(counts)]
         mine = torch.empty_like(parts[0])
         if mine.numel():
             dist.reduce_scatter(mine, parts, group=group)

@@ -1,24 +1,17 @@
 """The in-batch contrastive (InfoNCE) loss over the documents of all ranks, and its learnable scale."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal, overload
 
 import numpy as np
 import torch
 
-from samegrad.kernels._common.autocast import as_autocast_would, autocast_dtype
+from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
-from samegrad.kernels.contrastive.gather import (
-    expect_same_kind,
-    gather_known_counts,
-    joining_backward,
-    require_plain_tensors,
-    share_learning,
-)
-from samegrad.kernels.contrastive.symmetric import Tiling, symmetric_cross_entropy
-from samegrad.kernels.contrastive.tiled import default_tile_rows, dot_cross_entropy, scale_for
+from samegrad.kernels.contrastive.gather import expect_alike, gather_rows, joining_backward, require_plain_tensors
+from samegrad.kernels.contrastive.symmetric import SymmetricCrossEntropy
+from samegrad.kernels.contrastive.tiled import default_tile_rows, dot_cross_entropy, operands
 
 Scale = float | torch.Tensor
 
@@ -74,82 +67,56 @@ def contrastive_loss(
     Raises:
         ValueError: On every rank, if any rank's shapes, scale or options do not fit, or no rank has a query.
     """
-    batch = _agree_on_batch(queries, docs, scale, group, symmetric, tile_rows, return_accuracy)
-    counts, docs_per_query = batch.counts, batch.docs_per_query
-    if isinstance(scale, torch.Tensor):
-        scale = scale.reshape(())
+    with one_verdict(group) as call:  # nothing else in the loss waits for the device
+        _check_arguments(queries, docs, scale, tile_rows, rank_in(group))
+        counts, doc_counts, tiles = map(call.share, (len(queries), len(docs), tile_rows or 0))
+        kind = docs.shape[1], docs.dtype, (queries.dtype, autocast_dtype(docs)) if symmetric else None, return_accuracy
+        description = f"{docs.dtype} {list(docs.shape)}, symmetric={symmetric}, return_accuracy={return_accuracy}"
+        queries_learn, docs_learn, scale_learns = expect_alike(call, kind, description, queries, docs, scale)
+        if size_of(group) > 1:
+            call.judge(float(scale.detach() if isinstance(scale, torch.Tensor) else scale), _require_one_scale)
+    docs_per_query = _docs_per_query(counts, doc_counts)
     own = sum(counts[: rank_in(group)]) + torch.arange(len(queries), device=queries.device)
     positives, best = own * docs_per_query, torch.empty_like(own) if return_accuracy else None
 
-    all_docs = gather_known_counts(docs, tuple(count * docs_per_query for count in counts), batch.docs_learn, group)
+    all_docs = gather_rows(joining_backward(docs, docs_learn), doc_counts, group)
+    if symmetric:  # all ranks must take the same path, also where each passes its own `tile_rows=len(queries)`
+        tile_rows = min((tile for tile, count in zip(tiles, counts) if 0 < tile < count), default=max(tiles))
+    tile_rows = tile_rows or default_tile_rows(all_docs)
     if not symmetric:
-        total = dot_cross_entropy(queries, all_docs, scale, positives, tile_rows, best)
-    elif max(counts) > (shared_tile_rows := batch.tile_rows or default_tile_rows(all_docs)):
-        queries = as_autocast_would(joining_backward(queries, batch.queries_learn or batch.scale_learns))
-        tiling = Tiling(counts, docs_per_query, shared_tile_rows, group)
-        all_docs = as_autocast_would(all_docs)
-        total = symmetric_cross_entropy(queries, all_docs, scale_for(queries, scale), tiling, best) / 2
+        total = dot_cross_entropy(operands(queries, all_docs, scale), positives, tile_rows, best)
+    elif max(counts) > tile_rows:
+        cast = operands(joining_backward(queries, queries_learn + scale_learns), all_docs, scale)
+        with outside_autocast(queries):
+            total = SymmetricCrossEntropy.apply(counts, tile_rows, group, best, *cast) / 2
     else:
-        all_queries = gather_known_counts(queries, counts, batch.queries_learn, group)
-        from_queries = dot_cross_entropy(queries, all_docs, scale, positives, shared_tile_rows, best)
-        from_docs = dot_cross_entropy(docs[::docs_per_query], all_queries, scale, own, shared_tile_rows)
+        all_queries = gather_rows(joining_backward(queries, queries_learn), counts, group)
+        from_queries = dot_cross_entropy(operands(queries, all_docs, scale), positives, tile_rows, best)
+        from_docs = dot_cross_entropy(operands(docs[::docs_per_query], all_queries, scale), own, tile_rows)
         total = (from_queries + from_docs) / 2
     loss = total * len(counts) / sum(counts)
     if best is None:
         return loss
-    hits = gather_known_counts((best == positives).sum()[None], (1,) * len(counts), False, group)
+    hits = gather_rows((best == positives).sum()[None], [1] * len(counts), group)
     return loss, hits.sum().to(loss.dtype) / sum(counts)
 
 
-@dataclass(frozen=True)
-class _Batch:
-    """What the ranks have told each other about their arguments."""
-
-    counts: tuple[int, ...]  # each rank's number of queries
-    docs_per_query: int
-    tile_rows: int  # for the symmetric loss; 0 if no rank has set it
-    queries_learn: bool  # on any rank
-    docs_learn: bool
-    scale_learns: bool
-
-
-def _agree_on_batch(
-    queries: torch.Tensor,
-    docs: torch.Tensor,
-    scale: Scale,
-    group: Group,
-    symmetric: bool,
-    tile_rows: int | None,
-    return_accuracy: bool,
-) -> _Batch:
-    """Check all ranks' arguments in one exchange. Nothing else in the loss waits for the device."""
-    with one_verdict(group) as call:
-        _check_arguments(queries, docs, scale, tile_rows, rank_in(group))
-        query_counts, doc_counts, tiles = map(call.share, (len(queries), len(docs), tile_rows or 0))
-        learns = share_learning(call, queries, docs, scale)
-        value = 0.0 if size_of(group) == 1 else float(scale.detach() if isinstance(scale, torch.Tensor) else scale)
-        scales = call.share(value)
-        expect_same_kind(
-            call,
-            (docs.shape[1], docs.dtype, (queries.dtype, autocast_dtype(docs)) if symmetric else None, return_accuracy),
-            f"{docs.dtype} {list(docs.shape)}, symmetric={symmetric}, return_accuracy={return_accuracy}",
-        )
+def _require_one_scale(scales: list[float]) -> None:
     if not np.allclose(scales, scales[0], rtol=1e-6, atol=0, equal_nan=True):
         raise ValueError(
             f"The ranks pass different scales, {scales}, so their losses are not parts of one loss. If the "
             "scale is learned, put it inside DDP, or average its gradient with all_reduce_gradients."
         )
+
+
+def _docs_per_query(query_counts: list[int], doc_counts: list[int]) -> int:
     if sum(query_counts) == 0:
         raise ValueError("There are no queries on any rank.")
     docs_per_query, rows = sum(doc_counts) // sum(query_counts), list(zip(query_counts, doc_counts))
     if docs_per_query == 0 or any(d != q * docs_per_query for q, d in rows):
         held = "; ".join(f"rank {rank} has {q} queries and {d} documents" for rank, (q, d) in enumerate(rows))
         raise ValueError(f"The documents do not divide into the same number for every query: {held}.")
-    # All ranks must take the same path, also where each passes its own `tile_rows=len(queries)`.
-    too_small = [tile for tile, count in zip(tiles, query_counts) if 0 < tile < count]
-    shared_tile_rows = min(too_small, default=max(tiles))
-    queries_learn, docs_learn, scale_learns = map(any, learns)
-    return _Batch(tuple(query_counts), docs_per_query, shared_tile_rows, queries_learn, docs_learn, scale_learns)
+    return docs_per_query
 
 
 def _check_arguments(queries: torch.Tensor, docs: torch.Tensor, scale: Scale, tile_rows: object, rank: int) -> None:

@@ -1,10 +1,11 @@
 """Cross-entropy over a matrix of dot products that is never held whole."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from samegrad.kernels._common.autocast import as_autocast_would
+from samegrad.kernels._common.autocast import as_autocast_would, outside_autocast
 
 _CPU_TILE_ELEMENTS = 1 << 22
 _ACCELERATOR_TILE_ELEMENTS = 1 << 26  # an accelerator needs larger tiles to stay busy
@@ -16,26 +17,62 @@ def default_tile_rows(columns: torch.Tensor) -> int:
     return max(elements // len(columns), _LEAST_ROWS)
 
 
-def precise_dtype(matrix: torch.Tensor) -> torch.dtype:
-    """The dtype of the logits and the sums: at least float32."""
-    return torch.promote_types(matrix.dtype, torch.float32)
-
-
-def scale_for(matrix: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
-    """The scale as a tensor beside `matrix`. A number is filled in on the device, since a copy would wait for it."""
+def operands(rows: torch.Tensor, columns: torch.Tensor, scale: float | torch.Tensor) -> list[torch.Tensor]:
+    """The matrices as autocast would multiply them, and the scale in the dtype of the logits: at least float32."""
+    rows, columns = as_autocast_would(rows), as_autocast_would(columns)
+    precise = torch.promote_types(rows.dtype, torch.float32)
     if isinstance(scale, torch.Tensor):
-        return scale.to(matrix.device, precise_dtype(matrix))
-    return matrix.new_full((), scale, dtype=precise_dtype(matrix))
+        return [rows, columns, scale.reshape(()).to(rows.device, precise)]
+    return [rows, columns, rows.new_full((), scale, dtype=precise)]  # filled in on the device: a copy would wait for it
 
 
-def exponent_floor(dtype: torch.dtype) -> int:
-    """Lower exponents give subnormal numbers, which CPUs multiply slowly."""
-    return -600 if dtype == torch.float64 else -60
+class Tiles:
+    """The logits `scale * rows @ columns.T`, a tile of rows at a time, and the gradients of the operands that `learn`.
+
+    A tile's *slope* is the loss's derivative with respect to its logits.
+    """
+
+    def __init__(self, operands: Sequence[torch.Tensor], tile_rows: int, learn: Sequence[bool] = (False,) * 3) -> None:
+        self._rows, self._columns, self._scale = rows, columns, scale = operands
+        self._tile_rows = tile_rows
+        self._for_rows, for_columns, self._for_scale = learn
+        self._row_grads = torch.empty_like(rows, dtype=scale.dtype) if self._for_rows or self._for_scale else None
+        self._column_grads = scale.new_zeros(columns.shape) if for_columns else None
+        self._boost = 1024 if rows.dtype == torch.float16 else 1  # keeps small slopes from underflowing
+
+    def __iter__(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each tile's rows, and its logits, which the caller may overwrite."""
+        buffer = self._rows.new_empty(self._tile_rows, len(self._columns))
+        for start in range(0, len(self._rows), self._tile_rows):
+            span = slice(start, start + self._tile_rows)
+            tile, scale = self._rows[span], self._scale
+            if tile.dtype == scale.dtype:  # in full precision the scale goes on the small factor, which saves a sweep
+                yield span, torch.mm(tile * scale, self._columns.T, out=buffer[: len(tile)])
+            else:
+                yield span, torch.mm(tile, self._columns.T, out=buffer[: len(tile)]).to(scale.dtype).mul_(scale)
+
+    def add(self, span: slice, slope: torch.Tensor) -> None:
+        """Add one tile's part of the gradients. Autocast must be off."""
+        slope = (slope if self._boost == 1 else slope.mul_(self._boost)).to(self._rows.dtype)
+        if self._row_grads is not None:
+            self._row_grads[span] = slope @ self._columns
+        if self._column_grads is not None and slope.dtype == self._scale.dtype:
+            self._column_grads.addmm_(slope.T, self._rows[span])
+        elif self._column_grads is not None:
+            self._column_grads += slope.T @ self._rows[span]
+
+    def gradients(self, weight: float | torch.Tensor = 1) -> list[torch.Tensor | None]:
+        """`weight` times the gradients of the rows, the columns and the scale, once all slopes have been added."""
+        weight, scale_grad = weight / self._boost, None
+        if self._for_scale and self._row_grads is not None:
+            scale_grad = torch.linalg.vecdot(self._row_grads, self._rows.to(self._scale.dtype)).sum() * weight
+        matrices = self._row_grads if self._for_rows else None, self._column_grads
+        return [*(None if each is None else each.mul_(weight * self._scale) for each in matrices), scale_grad]
 
 
-def half_boost(dtype: torch.dtype) -> int:
-    """A factor that keeps small probabilities from underflowing in float16."""
-    return 1024 if dtype == torch.float16 else 1
+def exp_(exponents: torch.Tensor) -> torch.Tensor:
+    """In place, and with a floor: lower exponents give subnormal numbers, which CPUs multiply slowly."""
+    return exponents.clamp_(min=-600 if exponents.dtype == torch.float64 else -60).exp_()
 
 
 def refuse_second_derivative() -> None:
@@ -45,23 +82,18 @@ def refuse_second_derivative() -> None:
 
 
 def dot_cross_entropy(
-    rows: torch.Tensor,
-    columns: torch.Tensor,
-    scale: float | torch.Tensor,
-    targets: torch.Tensor,
-    tile_rows: int | None,
-    best: torch.Tensor | None = None,
+    operands: list[torch.Tensor], targets: torch.Tensor, tile_rows: int, best: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The summed cross-entropy of `scale * rows @ columns.T`. `best` is filled with each row's highest column."""
-    tile_rows = tile_rows or default_tile_rows(columns)
-    rows, columns = as_autocast_would(rows), as_autocast_would(columns)
-    if len(rows) <= tile_rows:
-        logits = (rows @ columns.T).to(precise_dtype(rows)) * scale
-        if best is not None:
-            best.copy_(logits.argmax(dim=1))
-        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    with torch.autocast(rows.device.type, enabled=False):
-        return _Tiled.apply(rows, columns, scale_for(rows, scale), targets, tile_rows, best, torch.is_grad_enabled())
+    rows, columns, scale = operands
+    if len(rows) > tile_rows:
+        learn = [torch.is_grad_enabled() and each.requires_grad for each in operands]
+        with outside_autocast(rows):
+            return _Tiled.apply(Tiles(operands, tile_rows, learn), targets, best, *operands)
+    logits = (rows @ columns.T).to(scale.dtype) * scale
+    if best is not None:
+        best.copy_(logits.argmax(dim=1))
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
 class _Tiled(torch.autograd.Function):
@@ -69,46 +101,19 @@ class _Tiled(torch.autograd.Function):
     backward only multiplies by what comes from above: the same three matrix products as the dense loss."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: torch.Tensor,
-        columns: torch.Tensor,
-        scale: torch.Tensor,
-        targets: torch.Tensor,
-        tile_rows: int,
-        best: torch.Tensor | None,
-        grad_mode: bool,
-    ) -> torch.Tensor:
-        for_rows, for_columns, for_scale = (grad_mode and each for each in ctx.needs_input_grad[:3])
-        precise = scale.dtype
-        boost, floor = half_boost(rows.dtype), exponent_floor(precise)
-        row_grads = torch.empty_like(rows, dtype=precise) if for_rows or for_scale else None
-        column_grads = columns.new_zeros(columns.shape, dtype=precise) if for_columns else None
-        losses, buffer = scale.new_empty(len(rows)), rows.new_empty(tile_rows, len(columns))
-        for start in range(0, len(rows), tile_rows):
-            span = slice(start, start + tile_rows)
-            tile, target = rows[span], targets[span, None]
-            logits = torch.mm(tile, columns.T, out=buffer[: len(tile)]).to(precise).mul_(scale)
+    def forward(ctx: Any, tiles: Tiles, targets: torch.Tensor, best: torch.Tensor | None, *operands: Any) -> Any:
+        losses = operands[2].new_empty(len(targets))
+        for span, logits in tiles:
             if best is not None:
                 best[span] = logits.argmax(dim=1)
+            target = targets[span, None]
             torch.log_softmax(logits, dim=1, out=logits)
             losses[span] = -logits.gather(1, target)[:, 0]
-            softmax = logits.clamp_(min=floor).exp_()
-            slope = softmax.scatter_(1, target, (-losses[span, None]).expm1())  # minus one at the target
-            slope = (slope if boost == 1 else slope.mul_(boost)).to(rows.dtype)
-            if row_grads is not None:
-                row_grads[span] = slope @ columns
-            if column_grads is not None and precise == rows.dtype:
-                column_grads.addmm_(slope.T, tile)
-            elif column_grads is not None:
-                column_grads += slope.T @ tile
-        scale_grad = torch.linalg.vecdot(row_grads, rows.to(precise)).sum() / boost if for_scale else None
-        ctx.save_for_backward(row_grads if for_rows else None, column_grads, scale_grad, scale / boost)
+            tiles.add(span, exp_(logits).scatter_(1, target, (-losses[span, None]).expm1()))  # the softmax minus one
+        ctx.save_for_backward(*tiles.gradients())
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        *matrices, scale_grad, scale = ctx.saved_tensors
-        grads = [None if each is None else each * (grad * scale) for each in matrices]
-        return *grads, None if scale_grad is None else scale_grad * grad, None, None, None, None
+        return None, None, None, *(None if each is None else each * grad for each in ctx.saved_tensors)
