@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import kernel_matrix as matrix
-from samegrad.kernels import gradcache_step, plan_chunks
+from samegrad.kernels import contrastive_loss, gradcache_step, plan_chunks
 from steps import assert_exact, assert_pairs_exact
 from support import error_on_every_rank
 
@@ -113,6 +113,9 @@ MIXERS = {
     "by their place": lambda model, rows: rows + torch.arange(len(rows))[:, None],
     "if there are many": lambda model, rows: rows - (len(rows) > 4) * rows.mean(0),
     "under noise": lambda model, rows: rows + model.training * (torch.randn_like(rows) + 0.01 * rows.mean(0)),
+    "in the backward, under noise": lambda model, rows: (
+        F.dropout(rows, 0.5, model.training) + 0.01 * (rows.mean(0) - rows.mean(0).detach())
+    ),
     "by their place, under noise": lambda model, rows: F.dropout(rows, 0.5, model.training).cumsum(0),
     "once a switch is on": lambda model, rows: rows - model.share * rows.mean(0),
 }
@@ -150,6 +153,26 @@ def test_a_buffer_that_follows_the_rows_is_refused(row):
     with pytest.raises(ValueError, match=r"writes to the buffer Linear\.largest"):
         gradcache_step(layer, [numbers(14, 3)], loss_fn, 2)
     assert layer.largest == 0
+
+
+def test_a_buffer_that_follows_the_rows_is_not_hidden_by_another_of_its_name():
+    def remember(module, inputs):
+        module.level.add_(1 + (module is model[0] and bool((inputs[0] == numbers(14, 3)[11]).any())))
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    for layer in model:
+        layer.register_buffer("level", torch.zeros(()))
+        layer.register_forward_pre_hook(remember)
+    with pytest.raises(ValueError, match=r"writes to the buffer Linear\.level"):
+        gradcache_step(model, [numbers(14, 3)], loss_fn, 2)
+
+
+def test_a_single_chunk_is_trimmed_but_keeps_its_order():
+    model, plain = (Pooled(lambda *given: masked(*given).cumsum(0)) for _ in range(2))
+    gradcache_step(model, [batch := padded([5, 2, 6, 3])], loss_fn, 4, trim=True)
+    loss_fn(plain(**batch)).backward()
+    assert_exact(model, plain)
+    assert model.widths[-1] == 6
 
 
 def test_an_unknown_input_as_wide_as_the_mask_is_never_cut():
@@ -373,3 +396,19 @@ def test_what_is_not_a_replica_or_escapes_fsdp_is_refused(pool):
     error_on_every_rank(pool, used_on_one_rank, r"Rank 1 trains a tensor of shape \[\]")
     for wrapper in ("fsdp2", "fsdp1"):
         error_on_every_rank(pool, lambda wrapper=wrapper: outside_the_forward(wrapper), "outside the forward")
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_a_loss_that_raises_on_one_rank_raises_on_all_and_the_next_step_is_right(pool, wrapper):
+    def step():
+        torch.manual_seed(0)
+        plain, rows = nn.Linear(3, 3).double(), numbers(9, 3)
+        model = matrix.wrap(copy.deepcopy(plain), wrapper)
+        for loss in (mean_loss, lambda rows: contrastive_loss(rows, rows, 1.0)):
+            with pytest.raises((ValueError, ZeroDivisionError), match="division by zero"):
+                gradcache_step(model, [own(rows)], lambda rows, loss=loss: loss(1 / (dist.get_rank() - 1) * rows), 2)
+        gradcache_step(model, [own(rows)], mean_loss, 2)
+        mean_loss(plain(rows)).backward()
+        return [(matrix.whole_gradients(model), matrix.whole_gradients(plain))]
+
+    assert_pairs_exact(pool.run(step))

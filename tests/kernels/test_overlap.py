@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from benchmarks import waits
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -137,20 +138,38 @@ def test_a_backward_that_fails_on_one_rank_after_buckets_have_left_changes_nothi
     pool.run(run)
 
 
-def test_ddp_s_communication_hook_still_reduces(pool):
+@pytest.mark.parametrize("find_unused", [False, True])
+def test_ddp_s_communication_hook_still_reduces(pool, find_unused):
     def run():
         def hook(_, bucket):
             calls.append(None)
             return dist.all_reduce(bucket.buffer().div_(3), async_op=True).get_future().then(lambda it: it.value()[0])
 
-        model, plain, calls = DistributedDataParallel(make_layers()), make_layers(), []
+        layers, plain, calls = make_layers(), make_layers(), []
+        layers.unused = nn.Parameter(torch.ones(2).double())
+        model = DistributedDataParallel(layers, find_unused_parameters=find_unused)
         model.register_comm_hook(None, hook)
-        gradcache_step(model, [rows_of(dist.get_rank())], torch.sum, 2)
-        (plain(torch.cat([rows_of(rank) for rank in range(3)])).sum() / 3).backward()
-        assert len(calls) == 1
-        return [(gradients(model.module), gradients(plain))]
+        for each in (layers, plain):
+            each[1].requires_grad_(False)
+        for step in (1, 2):
+            gradcache_step(model, [rows_of(dist.get_rank())], torch.sum, 2)
+            (plain(torch.cat([rows_of(rank) for rank in range(3)])).sum() / 3).backward()
+            assert len(calls) == step
+        assert layers.unused.grad is layers[1].weight.grad is None and not layers[1].weight.requires_grad
+        return [(gradients(layers), gradients(plain))]
 
     assert_pairs_exact(pool.run(run))
+
+
+def test_a_communication_hook_reduces_sparse_gradients_too(pool):
+    def run():
+        table = nn.Embedding(3, 1, sparse=True)
+        model = DistributedDataParallel(table)
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+        gradcache_step(model, [torch.tensor([dist.get_rank(), 0, 0])], lambda rows: 3 * rows.sum(), 2)
+        return table.weight.grad.is_sparse and table.weight.grad.to_dense().flatten().tolist()
+
+    assert pool.run(run) == [[7, 1, 1]] * 3
 
 
 def test_sharded_adamw_still_watches_a_gradient_that_has_been_averaged(pool):

@@ -59,9 +59,8 @@ class Trial:
         self.error: Exception | None = None  # of the latest run that raised
         self.is_random = False  # whether a run may have drawn random numbers all the same
         self.changed_buffers: list[SavedBuffer] = []  # by any run
-        self.written: dict[SavedBuffer, torch.Tensor] = {}  # what the last run left in the buffers that it changed
         self._first_modules, self._devices, self._keep_autocast = list(modules), list(devices), keep_autocast
-        self._state, self._random, self._dtypes = ModuleSnapshot(), RandomState(self._devices), _DtypeRecorder()
+        self.state, self._random, self._dtypes = ModuleSnapshot(), RandomState(self._devices), _DtypeRecorder()
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -78,22 +77,22 @@ class Trial:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-        torch_internals.reshard(self._state.modules)
+        torch_internals.reshard(self.state.modules)
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""
-        modules = [module for module in modules if module not in self._state.modules]
+        modules = [module for module in modules if module not in self.state.modules]
         for module in modules:
             for name, rate in list(vars(module).items()):
                 names_a_rate = "drop" in name or (name == "p" and "drop" in type(module).__name__.lower())
                 if names_a_rate and type(rate) is float and 0 < rate < 1:
                     self._stack.callback(setattr, module, name, rate)
                     setattr(module, name, 0.0)
-        self._state.add(modules)
+        self.state.add(modules)
 
     def enter_eval_mode(self) -> None:
         """For the rest of the block. It does not call `eval()`, in which some adapters merge their weights."""
-        for module in self._state.modules:
+        for module in self.state.modules:
             if module.training:
                 self._stack.callback(setattr, module, "training", True)
                 module.training = False
@@ -108,11 +107,9 @@ class Trial:
             self.report(Outcome.COULD_NOT_TRY, f"{type(error).__name__}: {error}")
             return None
         finally:
-            self.is_random = self.is_random or self._random.has_moved() or self._state.holds_generators
-            changed = [each for each in self._state.changed() if getattr(each.module, each.name, None) is not None]
-            self.written = {each: local(each.module.get_buffer(each.name).detach()).clone() for each in changed}
-            self.changed_buffers += changed
-            self._state.restore()
+            self.is_random = self.is_random or self._random.has_moved() or bool(self.state.generators)
+            self.changed_buffers += [each for each in self.state.changed() if each.present is not None]
+            self.state.restore()
             self._random.restore()
 
     @property

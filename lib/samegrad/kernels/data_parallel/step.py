@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
@@ -48,13 +49,16 @@ class ReplicatedStep(Transaction):
         self._refusal = self._refusal or error
 
     @contextlib.contextmanager
-    def deferring_errors(self) -> Iterator[None]:
-        """A model's error ends the block and reaches all ranks, unless they are inside its own collectives."""
+    def deferring_errors(self, running: Iterable[nn.Module] | None = None) -> Iterator[None]:
+        """An error ends the block and reaches all ranks, unless they are inside the `running` modules' collectives."""
         try:
             yield
         except Exception as error:
-            if self.has_other_collectives or communicates(self.modules):
+            is_blocked = self.has_other_collectives or communicates(self.modules if running is None else running)
+            if is_blocked or size_of(self.group) == 1:
                 raise
+            # The others may be in a collective of the user's own, and the verdict that meets it may end this process.
+            logging.getLogger(__name__).warning("This rank's step has failed with %r. It will tell the others.", error)
             self.refuse(error)
 
     @contextlib.contextmanager

@@ -1,92 +1,140 @@
-"""Which of a step's trainable tensors GradCache must average, because no wrapper does."""
+"""Sees to it that each gradient of a GradCache step is averaged exactly once: by its wrapper, or else by the step."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
-from samegrad.kernels._common.exchange import Verdict, digest
-from samegrad.kernels._common.groups import size_of
+from samegrad.kernels._common.exchange import Verdict, digest, exchange
+from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels.data_parallel import equality
-from samegrad.kernels.data_parallel.step import Candidate, keys_of
-from samegrad.kernels.gradcache.chunking import Batch, tensors_of
-from samegrad.kernels.gradcache.tower import Tower
-from samegrad.kernels.gradcache.wrappers import WrappedStep
+from samegrad.kernels.data_parallel.step import Candidate, ReplicatedStep, keys_of
+
+_OUTSIDE_FSDP = (
+    "{} is used outside the forward of the FSDP module that holds it, so FSDP would not reduce its gradient. "
+    "Keep what only the loss uses, such as a LogitScale, outside that module."
+)
 
 
-def propose_average(verdict: Verdict, step: WrappedStep, towers: list[Tower], inputs: Sequence[Batch]) -> None:
-    """Before the backwards: have the weights compared, and begin the average of the tensors that are known by now.
+class WrappedStep(ReplicatedStep):
+    """A step over the modules that it turns out to run. Inside its block, DDP reduces nothing.
 
-    If the ranks know of different ones, they begin none, and pair them up by their values when the step ends.
+    DDP would wait in vain for any parameter that the last backward misses, so the step averages in its place. Only a
+    replica with a communication hook reduces its own gradients, afterwards.
     """
-    if size_of(step.group) == 1:
-        return
-    owners = Owners(*step.modules)
-    weights = _weights_by_name(step.modules, owners)
-    known = [each for each in _candidates(step, owners, towers, inputs) if not each.is_input]
-    tensors, named = [each.tensor for each in known], set(weights.values())
-    layout = [(each.name, each.tensor.shape, each.tensor.dtype) for each in known]
-    bare = keys_of([tensor for tensor in tensors if tensor not in named])
-    verdict.judge(digest([layout, bare]), lambda found: step.begin_average(tensors if len(set(found)) == 1 else []))
-    equality.expect_equal(verdict, weights, owners)  # frozen weights, and those that a wrapper averages, count too
 
+    def __init__(self, group: Group) -> None:
+        self.hooked: list[DistributedDataParallel] = []
+        self.is_shared: dict[torch.Tensor, bool] = {}  # for each input; the others are this rank's own data
+        self._taken_from_ddp: set[torch.Tensor] = set()
+        self._holds_ddp = False
+        super().__init__(group)
 
-def found_later(step: WrappedStep, towers: list[Tower], inputs: Sequence[Batch]) -> list[Candidate]:
-    """After the backwards: what is still to be averaged. Raises a ValueError if a gradient would get past FSDP2."""
-    owners, reached = Owners(*step.modules), set(step.leaves) if size_of(step.group) > 1 else set()
-    for module in filter(torch_internals.is_fsdp2, step.modules):
-        for parameter in torch_internals.fsdp2_parameters(module):
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        """Refuses wrappers that do not fit GradCache or the group."""
+        modules = [module for module in modules if module not in self.state.modules]
+        owners = Owners(*modules)
+        for module in modules:
+            is_ddp = isinstance(module, DistributedDataParallel)
+            if is_ddp and (module.static_graph or torch_internals.delays_all_reduce(module)):
+                raise ValueError(
+                    "GradCache runs many backwards a step, which DDP does not allow with static_graph=True or "
+                    "delay_all_reduce_named_params."
+                )
+            for parameter in filter(_is_trainable, module.parameters(recurse=False)):
+                owners.of(parameter).needs_average(self.group)  # raises if its wrapper has other ranks
+        super().add(modules)
+        if self._holds_ddp:
+            self.hold_ddp(modules)
+
+    def hold_ddp(self, modules: Iterable[nn.Module]) -> None:
+        """Among these and all later modules. It communicates, so the ranks must be known to agree on the call."""
+        self._holds_ddp = True
+        for replica in (each for each in modules if isinstance(each, DistributedDataParallel)):
+            if replica.require_backward_grad_sync:  # the caller has not put it under no_sync()
+                self.while_running.callback(setattr, replica, "require_forward_param_sync", True)  # as after any step
+                if torch_internals.has_communication_hook(replica):
+                    self.hooked.append(replica)
+                else:
+                    self._taken_from_ddp |= torch_internals.reduced_by_ddp(replica)
+            self.while_running.enter_context(replica.no_sync())
+            # These are collectives, which ranks would otherwise reach at different chunks, or inside a trial.
+            torch_internals.rebuild_buckets(replica)
+            torch_internals.broadcast_buffers(replica)
+
+    def propose_average(self, verdict: Verdict) -> None:
+        """Before the backwards: have the weights compared, and begin the average of the tensors that are known by now.
+
+        If the ranks know of different ones, they begin none, and pair them up by their values when the step ends.
+        """
+        owners = Owners(*self.modules)
+        model = nn.ModuleDict({f"{type(each).__name__}#{index}": each for index, each in enumerate(self.modules)})
+        weights = equality.weights_of(model, owners)  # frozen ones, and those that a wrapper averages, count too
+        known = [each for each in self._candidates(owners) if not each.is_input]
+        tensors, named = [each.tensor for each in known], set(weights.values())
+        layout = [(each.name, each.tensor.shape, each.tensor.dtype) for each in known]
+        bare = keys_of([tensor for tensor in tensors if tensor not in named])
+        verdict.judge(digest([layout, bare]), lambda found: self.begin_average(tensors if len(set(found)) == 1 else []))
+        equality.expect_equal(verdict, weights, owners)
+
+    def found_later(self) -> list[Candidate]:
+        """After the backwards: what is still to be averaged. Raises a ValueError if a gradient would get past FSDP2."""
+        owners, reached = Owners(*self.modules), set(self.leaves) if size_of(self.group) > 1 else set()
+        for parameter in (each for module in self.modules for each in torch_internals.fsdp2_parameters(module)):
             left_behind = parameter.reduces and parameter.gathered is not None and parameter.gathered.grad is not None
             if left_behind or parameter.shard in reached:
-                raise ValueError(_outside_fsdp_message(owners.of(parameter.shard).name))
-    return _candidates(step, owners, towers, inputs) if size_of(step.group) > 1 else []
+                raise ValueError(_OUTSIDE_FSDP.format(owners.of(parameter.shard).name))
+        return self._candidates(owners) if size_of(self.group) > 1 else []
+
+    def _candidates(self, owners: Owners) -> list[Candidate]:
+        parameters = dict.fromkeys(each for module in self.modules for each in module.parameters(recurse=False))
+        others = dict.fromkeys(each for each in (*self.is_shared, *self.leaves) if self.is_shared.get(each, True))
+        return [
+            Candidate(tensor, owners.of(tensor).name, is_input=tensor in self.is_shared and tensor not in parameters)
+            for tensor in parameters | others
+            if _is_trainable(tensor) and tensor not in self.average.earlier
+            if tensor in self._taken_from_ddp or owners.of(tensor).needs_average(self.group)
+        ]
 
 
-def _weights_by_name(modules: Iterable[nn.Module], owners: Owners) -> dict[str, torch.Tensor]:
-    weights: dict[str, torch.Tensor] = {}
-    seen: set[nn.Module] = set()
-    for module in modules:
-        if module not in seen:
-            prefix = f"Module {len(seen)}, a {type(module).__name__}: "
-            weights |= {prefix + name: each for name, each in equality.weights_of(module, owners).items()}
-            seen.update(module.modules())
-    return weights
+def _is_trainable(tensor: torch.Tensor) -> bool:
+    """FSDP1 puts views in its parameters' places, which are no leaves."""
+    return tensor.requires_grad and not nn.parameter.is_lazy(tensor) and tensor.is_leaf
 
 
-def _candidates(step: WrappedStep, owners: Owners, towers: list[Tower], inputs: Sequence[Batch]) -> list[Candidate]:
-    parameters = [each for module in step.modules for each in module.parameters(recurse=False)]
-    is_input: dict[torch.Tensor, bool] = {each: False for each in parameters if each.is_leaf}  # FSDP1 puts views there
-    own_data = set()
-    for tower, batch in zip(towers, inputs):
-        for tensor in tensors_of(batch):
-            for_all_rows = tensor.ndim == 0 or (len(tensor) == 1 and max(tower.row_counts) > 1)
-            if isinstance(tensor, nn.Parameter) or for_all_rows:
-                is_input.setdefault(tensor, True)
-            else:
-                own_data.add(tensor)
-    for leaf in step.leaves:
-        if leaf not in own_data:
-            is_input.setdefault(leaf, False)
-    return [
-        Candidate(tensor, owners.of(tensor).name, is_input[tensor])
-        for tensor in is_input
-        if tensor.requires_grad and not nn.parameter.is_lazy(tensor) and tensor not in step.average.earlier
-        if tensor in step.taken_from_ddp or owners.of(tensor).needs_average(step.group)
-    ]
-
-
-def require_loss_outside_fsdp1(leaves: set[torch.Tensor], modules: list[nn.Module]) -> None:
+def require_outside_fsdp1(leaves: set[torch.Tensor], modules: Iterable[nn.Module]) -> None:
     """Refuse a loss whose `leaves` include a parameter of an FSDP1 wrapper among `modules`, which it did not call."""
-    for module in filter(torch_internals.is_fsdp1, modules):
-        unit = torch_internals.fsdp1_unit(module)
-        if unit is not None and not leaves.isdisjoint(unit.tensors):
-            raise ValueError(_outside_fsdp_message("A parameter"))
+    if any(unit and not leaves.isdisjoint(unit.tensors) for unit in map(torch_internals.fsdp1_unit, modules)):
+        raise ValueError(_OUTSIDE_FSDP.format("A parameter"))
 
 
-def _outside_fsdp_message(name: str) -> str:
-    return (
-        f"{name} is used outside the forward of the FSDP module that holds it, so FSDP would not reduce its gradient. "
-        "Keep what only the loss uses, such as a LogitScale, outside that module."
-    )
+def synchronise(replica: DistributedDataParallel) -> None:
+    """Run DDP's all-reduce, with its buckets and communication hooks, after all of this rank's backwards.
+
+    DDP reduces nothing until every parameter in its buckets has had a gradient in one backward. No real backward is
+    sure to reach them all: it may miss a shared model's other tower, a temperature that only the loss uses, or a
+    layer that was frozen after wrapping. So a last backward adds zero to each. The zeros take no memory.
+    """
+    reduced, sparse = torch_internals.reduced_by_ddp(replica), torch_internals.sparse_parameters(replica)
+    parameters = [each for each in replica.parameters() if each in reduced]  # DDP also waits for replaced ones
+    has_gradient = exchange([each.grad is not None for each in parameters], replica.process_group)
+    used = {parameter for parameter, on_ranks in zip(parameters, zip(*has_gradient)) if any(on_ranks)}
+    if not used:
+        return
+    with contextlib.ExitStack() as stack:
+        ends = []
+        for each in reduced:
+            stack.callback(each.requires_grad_, each.requires_grad)
+            each.requires_grad_()
+            no_rows = each.new_zeros(0, dtype=torch.long)
+            ends.append(F.embedding(no_rows, each, sparse=True) if each in sparse else each.view_as(each))
+        replica.reducer.prepare_for_forward()
+        replica.reducer.prepare_for_backward(ends)
+        torch.autograd.backward(ends, [end.new_zeros(()).expand_as(end) for end in ends])
+    for parameter in reduced - used:
+        parameter.grad = None  # as in one process, so that weight decay leaves it alone

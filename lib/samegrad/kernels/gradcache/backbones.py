@@ -8,15 +8,16 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels._safety.trial import Outcome, Trial
-from samegrad.kernels.gradcache.chunking import Batch, tensors_of
+from samegrad.kernels.gradcache.chunking import tensors_of
 from samegrad.kernels.gradcache.outputs import encode, is_sentence_transformer
 from samegrad.kernels.gradcache.watching import Watched
 
@@ -50,34 +51,24 @@ def _is_library_code(module: nn.Module) -> bool:
     return type(module).forward.__module__.partition(".")[0] in _LIBRARIES
 
 
-class StandIns(contextlib.ExitStack):
-    """Inside the block, each backbone runs once. After that it makes up an output of the same form."""
+class StandIns:
+    """Runs an encoder whose backbones each run only once. After that they make up an output of the same form."""
 
-    def __init__(self, backbones: list[nn.Module], trial: Trial) -> None:
-        super().__init__()
-        self._backbones, self._trial = backbones, trial
-        self._examples: dict[nn.Module, Any] = {}
-        self._mask: torch.Tensor | None = None
+    def __init__(self, encoder: Watched, trial: Trial) -> None:
+        self._encoder, self._trial = encoder, trial
+        self._examples: dict[nn.Module, Any] = dict.fromkeys(known_backbones(encoder.modules))
 
-    def __enter__(self) -> Self:
-        for backbone in self._backbones:
-            attributes = vars(backbone)
-            if "forward" in attributes:
-                self.callback(attributes.update, forward=attributes["forward"])
-            else:
-                self.callback(attributes.pop, "forward")
-            stand_in = functools.partial(self._forward, backbone, backbone.forward)
-            attributes["forward"] = functools.update_wrapper(stand_in, backbone.forward)
-        return self
+    def encode(self, chunk: Any) -> list[torch.Tensor]:
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            for backbone in self._examples:
+                stand_in = functools.partial(self._forward, backbone, backbone.forward, chunk["attention_mask"] != 0)
+                stack.enter_context(patch.object(backbone, "forward", functools.wraps(backbone.forward)(stand_in)))
+            return encode(self._encoder, chunk)[0]
 
-    def encode(self, encoder: Watched, chunk: Batch) -> list[torch.Tensor]:
-        self._mask = chunk["attention_mask"] if isinstance(chunk, Mapping) else None
-        return encode(encoder, chunk)[0]
-
-    def _forward(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._mask is None or backbone not in self._examples:
-            return self._examples.setdefault(backbone, forward(*args, **kwargs))
-        real = self._mask != 0
+    def _forward(self, backbone: nn.Module, forward: Callable, real: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if self._examples[backbone] is None:
+            self._examples[backbone] = forward(*args, **kwargs)
+            return self._examples[backbone]
         per_token = [each for each in tensors_of([args, kwargs]) if each.shape[:2] == real.shape]
         given = (dict(zip(inspect.signature(forward).parameters, args)) | kwargs).get("attention_mask")
         if given is None or not torch.equal(given.to(real.device) != 0, real):

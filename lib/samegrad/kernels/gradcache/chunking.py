@@ -36,6 +36,8 @@ def count_rows(batch: Batch) -> int:
 
 def split_batch(batch: Batch, chunk_size: int) -> list[Batch]:
     """Consecutive chunks of at most `chunk_size` rows. Their tensors are views of the batch's."""
+    if not isinstance(chunk_size, int) or chunk_size < 1:
+        raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
     rows = count_rows(batch)
     if any(tensor.grad_fn is not None for tensor in tensors_of(batch)):
         raise ValueError("An input is itself the result of a trainable computation. Move that into the encoder.")
@@ -89,6 +91,10 @@ def copy_of(chunk: Batch) -> Any:
         return copy.copy(value) if _has_rows(value) else value  # a NumPy array
 
     return pytree.tree_map(copy_value, chunk)
+
+
+def moved(chunk: Batch, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), chunk)
 
 
 def is_nested(value: object) -> bool:

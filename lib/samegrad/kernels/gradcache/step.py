@@ -1,20 +1,26 @@
 """`gradcache_step`: the three phases of `core`, with a verdict of all ranks after each."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.graph import leaves_of
-from samegrad.kernels._common.groups import Group
-from samegrad.kernels._common.torch_internals import has_communication_hook, reshard
+from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.ownership import communicates
+from samegrad.kernels._common.torch_internals import reshard
 from samegrad.kernels.gradcache import core, trials
-from samegrad.kernels.gradcache.averaging import found_later, propose_average, require_loss_outside_fsdp1
+from samegrad.kernels.gradcache.averaging import WrappedStep, require_outside_fsdp1, synchronise
 from samegrad.kernels.gradcache.chunking import Batch
-from samegrad.kernels.gradcache.plan import Encoder, plan
-from samegrad.kernels.gradcache.tower import KeptGraphs, Tower
+from samegrad.kernels.gradcache.tower import Room, Tower
+from samegrad.kernels.gradcache.trimming import PaddedBatch
 from samegrad.kernels.gradcache.watching import Watched
-from samegrad.kernels.gradcache.wrappers import WrappedStep, synchronise
+
+Encoder = Callable[..., Any]
 
 
 def gradcache_step(
@@ -24,7 +30,7 @@ def gradcache_step(
     chunk_size: int | Sequence[int],
     *,
     group: Group = None,
-    scaler: torch.amp.GradScaler | None = None,
+    scaler: GradScaler | None = None,
     trim: bool | None = None,
     keep_bytes: float = 0,
 ) -> torch.Tensor:
@@ -58,42 +64,76 @@ def gradcache_step(
         TypeError: If an input, an encoder's output or the loss has the wrong type.
     """
     with without_weight_cache(), WrappedStep(group) as step:
-        kept = KeptGraphs(keep_bytes)
-        towers = plan(encoders, inputs, chunk_size, trim, kept, step)
+        with step.deferring_errors():
+            if not keep_bytes >= 0:
+                raise ValueError(f"keep_bytes must be at least 0, not {keep_bytes!r}.")
+        towers, room = _make_towers(encoders, inputs, chunk_size, trim, step), Room(keep_bytes)
 
         # 1. Embed every chunk, mostly without a graph.
         with step.deferring_errors():
-            caches = [core.embed(tower.forwards(tower is towers[-1]), tower.devices) for tower in towers]
-        trials.require_independent_rows(towers, kept, step)
+            caches = [core.embed(tower.forwards(room, tower is towers[-1]), tower.devices) for tower in towers]
+        trials.require_independent_rows(towers, keep_bytes)
 
         # 2. Backpropagate through the loss alone. That caches its gradient in each embedding's `.grad`.
-        loss = _fill_caches(towers, inputs, caches, loss_fn, scaler, step)
+        loss = _fill_caches(towers, caches, Watched(loss_fn, step.add), scaler, step)
 
         # 3. Run each chunk again with a graph, and push its rows of the cached gradient through it.
         with step.deferring_errors():
             used = [pair for pair in zip(towers, caches) if any(each.grad is not None for each in pair[1].embeddings)]
             for tower, cache in reversed(used):
-                with tower.second_pass(len(cache.replays), ends_the_step=tower is used[0][0]):
-                    core.backpropagate(cache, tower.devices, tower.before_backward)
+                tower.backpropagate(cache, ends_the_step=tower is used[0][0])
 
         # 4. Finish the average over the ranks, which began during the last backward.
         reshard(step.modules)
-        step.finish(lambda: found_later(step, towers, inputs))
-    for replica in filter(has_communication_hook, step.replicas_due):
+        step.finish(step.found_later)
+    for replica in step.hooked:
         synchronise(replica)
     return loss
 
 
+def _make_towers(encoders: Any, inputs: Any, chunk_size: Any, trim: bool | None, step: WrappedStep) -> list[Tower]:
+    """A tower for each input. Arguments that do not fit raise on every rank."""
+    each_encoder: list[Encoder] = []
+    with step.deferring_errors():
+        each_encoder, sizes = _one_for_each_input(encoders, inputs, chunk_size)
+    # A wrapper over other ranks is refused here, before any collective of the group could wait for them in vain.
+    watched = [Watched(encoder, step.add) for encoder in each_encoder]
+    with step.verdict() as call:
+        replicas = sum(isinstance(module, DistributedDataParallel) for module in step.modules)
+        call.alike(
+            [trim, replicas, [communicates(each.modules) for each in watched]],
+            "All ranks must pass the same number of inputs, the same trim, and encoders with the same wrappers.",
+        )
+        towers = [Tower(index, *given, step, call) for index, given in enumerate(zip(watched, inputs, sizes))]
+        paddings = [PaddedBatch.of(*given) if trim is None or trim else None for given in zip(inputs, sizes)]
+        has_padding = [call.share(padded is not None) for padded in paddings]
+        may_trim = [call.share(trials.may_trim(tower, trim)) for tower in towers]
+    step.hold_ddp(step.modules)
+    for tower, padded, on_ranks, known in zip(towers, paddings, has_padding, may_trim):
+        tower.share_rows()
+        if any(on_ranks) and trials.ignores_padding(tower, padded, known, trim):
+            tower.trimmed = padded
+    return towers
+
+
+def _one_for_each_input(encoders: Any, inputs: object, chunk_size: Any) -> tuple[list[Encoder], list[int]]:
+    if not isinstance(inputs, list | tuple) or not inputs:
+        raise TypeError("inputs must be a list with one batch for each encoder.")
+    each_encoder = list(encoders) if isinstance(encoders, list | tuple | nn.ModuleList) else [encoders] * len(inputs)
+    sizes = list(chunk_size) if isinstance(chunk_size, Sequence) else [chunk_size] * len(inputs)
+    if not len(each_encoder) == len(inputs) == len(sizes):
+        raise ValueError(f"Got {len(each_encoder)} encoders, {len(inputs)} inputs and {len(sizes)} chunk sizes.")
+    for encoder in each_encoder:
+        if not callable(encoder):
+            raise TypeError(f"An encoder must be a module or a function, not a {type(encoder).__name__}.")
+    return each_encoder, sizes
+
+
 def _fill_caches(
-    towers: list[Tower],
-    inputs: Sequence[Batch],
-    caches: list[core.Cache],
-    loss_fn: Callable[..., torch.Tensor],
-    scaler: torch.amp.GradScaler | None,
-    step: WrappedStep,
+    towers: list[Tower], caches: list[core.Cache], loss_fn: Watched, scaler: GradScaler | None, step: WrappedStep
 ) -> torch.Tensor:
-    watched = Watched(loss_fn, step.add)
-    loss = watched(*(tower.for_the_loss(cache.embeddings) for tower, cache in zip(towers, caches)))
+    with step.deferring_errors(loss_fn.modules):
+        loss = loss_fn(*(tower.for_the_loss(cache.embeddings) for tower, cache in zip(towers, caches)))
     embeddings = [embedding for cache in caches for embedding in cache.embeddings]
     with step.verdict() as verdict:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -102,10 +142,11 @@ def _fill_caches(
         if not loss.requires_grad:
             raise ValueError("The loss depends on nothing trainable. Is every encoder frozen, or is grad mode off?")
         leaves = set(leaves_of(loss))
-        require_loss_outside_fsdp1(leaves, [module for module in step.modules if module not in watched.modules])
+        require_outside_fsdp1(leaves, step.modules.keys() - loss_fn.modules)
         used = [verdict.share(embedding in leaves) for embedding in embeddings]
         step.watch([loss], ignoring=embeddings)
-        propose_average(verdict, step, towers, inputs)
+        if size_of(step.group) > 1:
+            step.propose_average(verdict)
     core.fill_caches(loss, scaler)
     # What only some ranks' losses use is run again on all, because its forward may be a collective.
     for embedding, on_ranks in zip(embeddings, used):

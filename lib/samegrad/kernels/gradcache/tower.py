@@ -2,40 +2,49 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from samegrad.kernels._common import torch_internals
+from samegrad.kernels._common.exchange import Verdict, exchange
 from samegrad.kernels._common.graph import nodes_behind
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import communicates, fingerprints
 from samegrad.kernels._common.partly_used import give_zeros_to_partly_used
 from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels._safety.closeness import relative_difference, tolerance
-from samegrad.kernels._safety.snapshot import ModuleSnapshot
-from samegrad.kernels.gradcache.chunking import Batch, tensors_of
+from samegrad.kernels._safety.snapshot import GeneratorStates, ModuleSnapshot, SavedBuffer, rewind, states_of
+from samegrad.kernels.gradcache import core
+from samegrad.kernels.gradcache.averaging import WrappedStep
+from samegrad.kernels.gradcache.chunking import Batch, count_rows, moved, split_batch, tensors_of
 from samegrad.kernels.gradcache.outputs import Form, encode
+from samegrad.kernels.gradcache.trimming import PaddedBatch
 from samegrad.kernels.gradcache.watching import Watched
-from samegrad.kernels.gradcache.wrappers import WrappedStep
 
-Source = Batch | Callable[[], Batch]  # sorted rows are a copy, so they are taken only when they are run
+Writes = set[tuple[SavedBuffer, int]]  # the buffers that a forward has changed, each with a hash of its new values
+
+_OTHER_EMBEDDING = (
+    "The encoder of input {} gave another embedding when it ran a chunk again: it differs {}. GradCache replays the "
+    "global random generators, and the buffers and generators that modules hold. Look for other state, such as a "
+    "counter or a generator in a closure, and for code that depends on grad mode."
+)
 
 
-class KeptGraphs:
-    """Outputs of the first pass that still have their graphs, and so need no second forward."""
+@dataclass
+class Room:
+    """The memory that may still be spent on graphs of the first pass, which then need no second forward."""
 
-    def __init__(self, keep_bytes: float) -> None:
-        self.bytes_left = keep_bytes
-        self.outputs: dict[object, list[torch.Tensor]] = {}
-        self._free_chunk: object = None
+    bytes_left: float
 
-    def run(self, chunk: object, forward: Callable[[], list[torch.Tensor]], is_last: bool) -> list[torch.Tensor]:
-        """The step's last graph is free to keep, because no other is built before its backward."""
-        sizes: dict[int, int] = {}  # of each storage, other than a weight's, that autograd saves
+    @contextlib.contextmanager
+    def paying(self) -> Iterator[None]:
+        """For each storage, other than a weight's, that autograd saves inside the block."""
+        sizes: dict[int, int] = {}
 
         def note_size(tensor: torch.Tensor) -> torch.Tensor:
             if not isinstance(torch_internals.base_of(tensor), nn.Parameter) and not tensor.is_sparse:
@@ -43,43 +52,39 @@ class KeptGraphs:
             return tensor.detach()
 
         measuring = torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor)
-        with contextlib.nullcontext() if is_last or self.bytes_left == math.inf else measuring:
-            output = forward()
+        with measuring if self.bytes_left < math.inf else contextlib.nullcontext():
+            yield
         self.bytes_left -= sum(sizes.values())
-        if is_last or self.bytes_left >= 0:
-            self.outputs[chunk] = output
-        if is_last and self.bytes_left < math.inf:
-            self._free_chunk = chunk
-        return output
-
-    def make_room(self) -> None:
-        """Drop the last graph, since another is about to be built after all."""
-        self.outputs.pop(self._free_chunk, None)
 
 
-@dataclass(eq=False)
+class _FirstForward(NamedTuple):
+    """What a chunk's first forward found and gave."""
+
+    generators: GeneratorStates  # those that modules hold
+    form: Form
+    writes: Writes
+
+
 class Tower:
-    """One encoder with its input. Every chunk starts from the buffers that the whole batch would have started from."""
+    """One encoder with its input. Every chunk starts from the buffers that the whole batch would have started from.
 
-    index: int
-    encoder: Watched
-    batch: Batch  # borrowed from another rank, if this one has no rows
-    chunks: list[Source]
-    chunk_size: int
-    most_chunks: int  # on any rank
-    row_counts: list[int]  # of all ranks
-    kept: KeptGraphs
-    step: WrappedStep
-    order: torch.Tensor | None = None  # of the rows in the chunks, if they were sorted
-    learns: bool = False
-    statistic: str | None = None  # a buffer to which two chunks wrote different values
-    _grad_mode: bool = field(default_factory=torch.is_grad_enabled)
-    start: ModuleSnapshot = field(default_factory=ModuleSnapshot)  # the modules before the first chunk
-    _form: Form | None = None  # of the first chunk's output
-    _written: dict[str, int] | None = None  # a hash of each saved buffer that the first chunk changed
-    _differences: list[torch.Tensor] = field(default_factory=list)  # between first and second forwards
-    _tolerance: float = 0.0
-    _backwards_left: float = math.inf  # until the step's last
+    Where each forward is a collective, a rank with fewer chunks than another makes up the number with *fillers*,
+    which run its first chunk again and give no rows.
+    """
+
+    def __init__(self, index: int, encoder: Watched, batch: Batch, size: int, step: WrappedStep, call: Verdict) -> None:
+        self.index, self.encoder, self.batch, self.chunk_size, self.step = index, encoder, batch, size, step
+        self.chunks = split_batch(batch, size)
+        self.row_counts, self.chunk_counts = call.share(count_rows(batch)), call.share(len(self.chunks))  # by rank
+        self.trimmed: PaddedBatch | None = None  # if set, its sorted rows take the chunks' place
+        self.kept: dict[int, list[torch.Tensor]] = {}  # outputs that still have their graphs, by chunk
+        self.firsts: dict[int, _FirstForward] = {}
+        self._start = ModuleSnapshot()  # the modules before the first chunk
+        self._grad_mode = torch.is_grad_enabled()
+        # A frozen encoder builds no graph, so it runs with grad mode on. That shows whether anything trainable enters.
+        function = encoder.function
+        tensors = (*function.parameters(), *tensors_of(batch)) if isinstance(function, nn.Module) else None
+        self._learns = tensors is None or any(tensor.requires_grad for tensor in tensors)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -87,119 +92,103 @@ class Tower:
         weights = [parameter for module in self.encoder.modules for parameter in module.parameters(recurse=False)]
         return {tensor.device for tensor in (*tensors_of(self.batch), *weights)}
 
-    def forwards(self, is_last_tower: bool) -> Iterator["_Forward"]:
-        """The chunks, and then fillers where each forward is a collective that other ranks will run more often."""
-        function = self.encoder.function
-        # A frozen encoder builds no graph, so it runs with grad mode on. That shows whether anything trainable enters.
-        tensors = (*function.parameters(), *tensors_of(self.batch)) if isinstance(function, nn.Module) else None
-        self.learns = tensors is None or any(tensor.requires_grad for tensor in tensors)
-        with self.encoder.listening(self.start.add):
-            for index, source in enumerate(self.chunks):
-                is_last = is_last_tower and index == len(self.chunks) - 1
-                may_keep = self._grad_mode and (is_last or self.kept.bytes_left > 0)
-                # A plain function may call modules that we cannot see until it has run once.
-                is_unknown = tensors is None and index == 0 and size_of(self.step.group) > 1
-                keep = may_keep and not is_unknown and not communicates(self.encoder.modules)
-                yield _Forward(self, source, keep=keep, is_last=is_last)
-            for index in range(len(self.chunks), self.most_chunks):
-                if index == 0 or communicates(self.encoder.modules):
-                    yield _Forward(self, self.chunks[0] if self.chunks else self.batch, is_filler=True)
+    def share_rows(self) -> None:
+        """Tell the step which inputs all ranks share. Many models cannot run on no rows, so a rank borrows some."""
+        if not any(self.row_counts):
+            raise ValueError(f"Input {self.index} has no rows on any rank.")
+        for tensor in (tensors := tensors_of(self.batch)):
+            for_all_rows = tensor.ndim == 0 or (len(tensor) == 1 and max(self.row_counts) > 1)
+            self.step.is_shared[tensor] = for_all_rows or isinstance(tensor, nn.Parameter)
+        if not all(self.row_counts):
+            offers = exchange([moved(chunk, "cpu") for chunk in self.chunks[:1]], self.step.group)
+            if not self.chunks:
+                self.batch = moved(next(filter(None, offers))[0], tensors[0].device if tensors else "cpu")
+
+    def forwards(self, room: Room, is_last_tower: bool) -> Iterator[core.Forward]:
+        with self.encoder.listening(self._start.add):
+            for index in range(max(self.chunk_counts)):
+                if index == 0 or index < len(self.chunks) or communicates(self.encoder.modules):
+                    yield partial(self._forward, index, room, is_last_tower and index == len(self.chunks) - 1)
+
+    def _forward(self, index: int, room: Room, is_last: bool) -> list[torch.Tensor]:
+        """`core` calls this once in each pass."""
+        if index in self.firsts:
+            tensors = self.kept.pop(index, None) or self._second_forward(index)
+        elif index >= len(self.chunks):
+            random_state, tensors = RandomState(self.devices), self._first_forward(index, with_graph=False)
+            random_state.restore()
+            rewind(self.firsts[index].generators)
+        elif self._may_keep(index) and (is_last or room.bytes_left > 0):
+            # The step's last graph is free to keep, because no other is built before its backward.
+            with contextlib.nullcontext() if is_last else room.paying():
+                tensors = self._first_forward(index, with_graph=True)
+            if is_last or room.bytes_left >= 0:
+                self.kept[index] = tensors
+        else:
+            tensors = self._first_forward(index, with_graph=False)
+        return tensors if index < len(self.chunks) else [tensor[:0] for tensor in tensors]
+
+    def _may_keep(self, index: int) -> bool:
+        """Not under FSDP. A plain function may call such modules, which we cannot see until it has run once."""
+        is_unknown = index == 0 and not isinstance(self.encoder.function, nn.Module) and size_of(self.step.group) > 1
+        return not is_unknown and not communicates(self.encoder.modules)
+
+    def _first_forward(self, index: int, with_graph: bool) -> list[torch.Tensor]:
+        generators = states_of(self._start.generators)
+        tensors, form = self._run(index, generators, with_graph or not self._learns)
+        self._learns = self._learns or any(tensor.requires_grad for tensor in tensors)
+        writes = writes_to([each for each in self._start.changed(only_touched=True) if each.is_persistent])
+        self.firsts[index] = _FirstForward(generators, form, writes)
+        if problem := self.firsts[0].form.mismatch(form):
+            self.step.refuse(ValueError(problem))
+            return self.firsts[0].form.zeros(tensors)
+        return tensors
+
+    def _second_forward(self, index: int) -> list[torch.Tensor]:
+        tensors, form = self._run(index, self.firsts[index].generators, True)
+        if form == self.firsts[index].form:
+            return tensors
+        self.step.refuse(ValueError(_OTHER_EMBEDDING.format(self.index, "in its shape")))
+        return self.firsts[index].form.zeros(tensors)
+
+    def _run(self, index: int, generators: GeneratorStates, with_graph: bool) -> tuple[list[torch.Tensor], Form]:
+        self._start.restore()
+        rewind(generators)
+        index = index if index < len(self.chunks) else 0
+        with torch.set_grad_enabled(with_graph and self._grad_mode):
+            if self.trimmed:  # sorted rows are a copy, so they are taken only now
+                return encode(self.encoder, self.trimmed.take(self.trimmed.chunks[index]))
+            return encode(self.encoder, self.chunks[index] if self.chunks else self.batch)
 
     def for_the_loss(self, embeddings: list[torch.Tensor]) -> Any:
         """The embeddings in the batch's order, and in the form that the encoder gives."""
-        assert self._form is not None
-        embeddings = embeddings if self.learns else [embedding.detach() for embedding in embeddings]
-        return self._form.rebuild(embeddings if self.order is None else [e[self.order.argsort()] for e in embeddings])
+        if self.trimmed:
+            embeddings = [each[torch.cat(self.trimmed.chunks).argsort()] for each in embeddings]
+        return self.firsts[0].form.rebuild(embeddings if self._learns else [each.detach() for each in embeddings])
 
-    def run(self, source: Source, grad_mode: bool) -> tuple[list[torch.Tensor], Form]:
-        self.start.restore(generators=False)
-        with torch.set_grad_enabled(grad_mode and self._grad_mode):
-            return encode(self.encoder, source() if callable(source) else source)
+    def backpropagate(self, cache: core.Cache, ends_the_step: bool) -> None:
+        """The second pass. It leaves the modules as the first did, and refuses a forward that was not the same."""
+        after_first_pass, allowed = ModuleSnapshot(self.encoder.modules), 0.0
+        units = nn.ModuleList(filter(torch_internals.is_fsdp2, self.encoder.modules))
+        differences: list[list[torch.Tensor]] = []  # for each chunk; they are read when the pass is over
 
-    def admit(self, tensors: list[torch.Tensor], form: Form) -> list[torch.Tensor]:
-        """Hold a chunk's first output, and what it wrote to the buffers, against the first chunk's."""
-        self.learns = self.learns or any(tensor.requires_grad for tensor in tensors)
-        changed = [each for each in self.start.changed(only_touched=True) if each.is_persistent]
-        written = dict(zip(map(str, changed), fingerprints(each.module.get_buffer(each.name) for each in changed)))
-        if self._form is None or self._written is None:
-            self._form, self._written = form, written
-        if differing := sorted(written.items() ^ self._written.items()):
-            self.statistic = self.statistic or differing[0][0]
-        if problem := self._form.mismatch(form):
-            self.step.refuse(ValueError(problem))
-            return self._form.zeros(tensors)
-        return tensors
+        def before_backward(tensors: list[torch.Tensor], first_values: list[torch.Tensor]) -> None:
+            nonlocal allowed
+            give_zeros_to_partly_used(units, self.step.watch(tensors), self.step.group)
+            allowed = allowed or _rounding_behind(tensors)
+            differences.append(list(map(relative_difference, tensors, first_values)))
+            if ends_the_step and len(differences) == len(cache.replays):
+                self.step.before_last_backward(tensors)
 
-    @contextlib.contextmanager
-    def second_pass(self, chunks: int, ends_the_step: bool) -> Iterator[None]:
-        """Leaves the modules as the first pass left them, and refuses a second forward that was not the first."""
-        after_first_pass = ModuleSnapshot(self.encoder.modules)
-        self._backwards_left = chunks if ends_the_step else math.inf
-        yield
+        core.backpropagate(cache, self.devices, before_backward)
         after_first_pass.restore()
-        if self._differences:
-            worst = float(torch.stack([each.to(self._differences[0].device) for each in self._differences]).max())
-            if not worst <= self._tolerance:
-                self.refuse_replay(f"by {worst:.1e} of its norm")
-
-    def before_backward(self, tensors: list[torch.Tensor], first_values: list[torch.Tensor]) -> None:
-        used = self.step.watch(tensors)
-        if units := list(filter(torch_internals.is_fsdp2, self.encoder.modules)):
-            give_zeros_to_partly_used(nn.ModuleList(units), used, self.step.group)
-        self._tolerance = self._tolerance or _rounding_behind(tensors)
-        self._differences += map(relative_difference, tensors, first_values)
-        self._backwards_left -= 1
-        if not self._backwards_left:
-            self.step.before_last_backward(tensors)
-
-    def refuse_replay(self, amount: str) -> None:
-        message = (
-            f"The encoder of input {self.index} gave another embedding when it ran a chunk again: it differs {amount}. "
-            "GradCache replays the global random generators, and the buffers and generators that modules hold. Look "
-            "for other state, such as a counter or a generator in a closure, and for code that depends on grad mode."
-        )
-        self.step.refuse(ValueError(message))
+        if too_large := [float(each) for of_chunk in differences for each in of_chunk if not each <= allowed]:
+            self.step.refuse(ValueError(_OTHER_EMBEDDING.format(self.index, f"by {max(too_large):.1e} of its norm")))
 
 
-@dataclass(eq=False)
-class _Forward:
-    """One chunk. `core` calls it once in each pass."""
-
-    tower: Tower
-    source: Source
-    is_filler: bool = False  # it is run only to keep in step with other ranks, and gives no rows
-    keep: bool = False
-    is_last: bool = False
-    _first: tuple[Form, ModuleSnapshot] | None = None  # its output's form, and the modules' generators before it ran
-
-    def __call__(self) -> list[torch.Tensor]:
-        tensors = self._first_forward() if self._first is None else self._second_forward(*self._first)
-        return [tensor[:0] for tensor in tensors] if self.is_filler else tensors
-
-    def _first_forward(self) -> list[torch.Tensor]:
-        tower, generators = self.tower, ModuleSnapshot(buffers=False)
-
-        def forward() -> list[torch.Tensor]:
-            with tower.encoder.listening(lambda found: generators.add(found if tower.start.holds_generators else [])):
-                tensors, form = tower.run(self.source, self.keep or not tower.learns)
-            self._first = form, generators
-            return tower.admit(tensors, form)
-
-        if not self.is_filler:
-            return tower.kept.run(self, forward, self.is_last) if self.keep else forward()
-        random_state, tensors = RandomState(tower.devices), forward()
-        random_state.restore()
-        return tensors
-
-    def _second_forward(self, first_form: Form, generators: ModuleSnapshot) -> list[torch.Tensor]:
-        if self in self.tower.kept.outputs:
-            return self.tower.kept.outputs.pop(self)
-        generators.restore()
-        tensors, form = self.tower.run(self.source, True)
-        if form == first_form:
-            return tensors
-        self.tower.refuse_replay("in its shape")
-        return first_form.zeros(tensors)
+def writes_to(buffers: list[SavedBuffer]) -> Writes:
+    values = {each: each.present for each in buffers if each.present is not None}
+    return set(zip(values, fingerprints(values.values())))
 
 
 def _rounding_behind(outputs: list[torch.Tensor]) -> float:

@@ -33,25 +33,18 @@ def plan_chunks(batch: Batch, chunk_size: int, *, trim: bool = True) -> list[Chu
     Args:
         batch: A tensor of rows, or a mapping of them.
         chunk_size: The most rows in a chunk.
-        trim: Whether a mapping with an `attention_mask` is sorted by length, shortest first, and trimmed. Padding on
-            the left is cut only if the batch has `position_ids`, since the positions would otherwise change. A batch
-            with an unknown input as wide as the mask is split as it stands, as is anything without a mask. Pass
-            False for an encoder that `gradcache_step` does not trim.
+        trim: Whether a mapping with an `attention_mask` is trimmed, and sorted shortest first if it fills several
+            chunks. Padding on the left is cut only if the batch has `position_ids`, since the positions would otherwise
+            change. A batch with an unknown input as wide as the mask is split as it stands, as is anything without a
+            mask. Pass False for an encoder that `gradcache_step` does not trim.
 
     Raises:
         ValueError: If `chunk_size` is not a positive whole number, or the batch's inputs differ in their rows.
     """
-    require_chunk_size(chunk_size)
     chunks = split_batch(batch, chunk_size)
-    padded = PaddedBatch.of(batch) if trim else None
-    if padded is None:
-        return [Chunk(rows, chunk) for rows, chunk in zip(torch.arange(count_rows(batch)).split(chunk_size), chunks)]
-    return [Chunk(rows, padded.trimmed(rows)) for rows in padded.order.split(chunk_size)]
-
-
-def require_chunk_size(chunk_size: object) -> None:
-    if not isinstance(chunk_size, int) or chunk_size < 1:
-        raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
+    if trim and (padded := PaddedBatch.of(batch, chunk_size)):
+        return [Chunk(rows, padded.take(rows)) for rows in padded.chunks]
+    return [Chunk(rows, chunk) for rows, chunk in zip(torch.arange(count_rows(batch)).split(chunk_size), chunks)]
 
 
 @dataclass
@@ -61,14 +54,14 @@ class PaddedBatch:
     batch: Mapping[str, Any]
     starts: torch.Tensor  # [rows], on the CPU
     stops: torch.Tensor
+    chunks: tuple[torch.Tensor, ...]  # the rows of each
 
     @classmethod
-    def of(cls, batch: Batch) -> "PaddedBatch | None":
+    def of(cls, batch: Batch, chunk_size: int) -> "PaddedBatch | None":
         """None if there is nothing to gain, or an input that cannot safely be reordered or cut."""
-        if not isinstance(batch, Mapping):
+        if not isinstance(batch, Mapping) or not isinstance(mask := batch.get("attention_mask"), torch.Tensor):
             return None
-        mask = batch.get("attention_mask")
-        if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.numel() or len(mask) != count_rows(batch):
+        if mask.ndim != 2 or not mask.numel() or len(mask) != count_rows(batch):
             return None
         width = mask.shape[1]
         if not all(_allows_trimming(name, value, width) for name, value in batch.items()):
@@ -76,24 +69,16 @@ class PaddedBatch:
         real = (mask != 0).cpu().int()
         stops = width - real.flip(1).argmax(dim=1)
         starts = real.argmax(dim=1) if batch.get("position_ids") is not None else torch.zeros_like(stops)
-        return cls(batch, starts, stops) if (stops - starts < width).any() else None
+        # A single chunk gains nothing by sorting, and its encoder may rightly depend on the order of the rows.
+        order = ((stops - starts) * (len(real) > chunk_size)).argsort(stable=True)
+        return cls(batch, starts, stops, order.split(chunk_size)) if (stops - starts < width).any() else None
 
-    @property
-    def order(self) -> torch.Tensor:
-        """The rows, shortest first."""
-        return (self.stops - self.starts).argsort(stable=True)
+    def shortest(self, rows: torch.Tensor, count: int | None) -> torch.Tensor:
+        return rows[(self.stops - self.starts)[rows].argsort(stable=True)[:count]]
 
-    def untrimmed(self, rows: torch.Tensor) -> dict[str, Any]:
-        return self._take(rows, slice(None))
-
-    def trimmed(self, rows: torch.Tensor) -> dict[str, Any]:
-        """These rows, without the columns that are padding in all of them."""
-        return self._take(rows, self.columns(rows))
-
-    def columns(self, rows: torch.Tensor) -> slice:
-        return slice(int(self.starts[rows].min()), int(self.stops[rows].max()))
-
-    def _take(self, rows: torch.Tensor, columns: slice) -> dict[str, Any]:
+    def take(self, rows: torch.Tensor, trim: bool = True) -> dict[str, Any]:
+        """These rows, by default without the columns that are padding in all of them."""
+        columns = slice(int(self.starts[rows].min()), int(self.stops[rows].max())) if trim else slice(None)
         chunk = dict(self.batch)
         for name, value in self.batch.items():
             if isinstance(value, torch.Tensor) and value.ndim > 0:

@@ -65,19 +65,12 @@ def _modules_known_in_advance(function: Any) -> list[nn.Module]:
     modules = [owner] if isinstance(owner, nn.Module) else []
     if inspect.isfunction(original) and torch_internals.may_be_compiling():
         compiled = torch_internals.hides_calls_from_hooks(function)
-        for value in _values_named_by(original):
-            if isinstance(value, nn.Module):
-                hidden = [each for each in value.modules() if compiled or torch_internals.hides_calls_from_hooks(each)]
-                modules += hidden
+        with contextlib.suppress(ValueError):  # it names a variable that has not been assigned yet
+            named = inspect.getclosurevars(original)
+            for value in (*named.nonlocals.values(), *named.globals.values()):
+                inner = value.modules() if isinstance(value, nn.Module) else ()
+                modules += [each for each in inner if compiled or torch_internals.hides_calls_from_hooks(each)]
     return modules
-
-
-def _values_named_by(function: Any) -> list[Any]:
-    try:
-        named = inspect.getclosurevars(function)
-    except ValueError:  # it names a variable that has not been assigned yet
-        return []
-    return [*named.nonlocals.values(), *named.globals.values()]
 
 
 def _report_module(module: nn.Module, _: object) -> None:
@@ -88,7 +81,8 @@ def _report_module(module: nn.Module, _: object) -> None:
 @contextlib.contextmanager
 def _reporting_to(watched: Watched) -> Iterator[None]:
     """The hook is always the same function under the same key, so that compiled modules need no recompiling."""
-    if torch_internals.may_be_compiling() and not _compile_warning_is_ignored():
+    is_ignored = any(getattr(message, "pattern", None) == _COMPILE_WARNING for _, message, *_ in warnings.filters)
+    if torch_internals.may_be_compiling() and not is_ignored:
         # The hook may safely fire twice. `catch_warnings` would make Python repeat all other warnings at each step.
         warnings.filterwarnings("ignore", _COMPILE_WARNING)
     hooks = torch_internals.global_forward_pre_hooks()
@@ -98,7 +92,3 @@ def _reporting_to(watched: Watched) -> Iterator[None]:
     finally:
         hooks.pop(_HOOK_KEY, None)
         _watching.current = None
-
-
-def _compile_warning_is_ignored() -> bool:
-    return any(getattr(message, "pattern", None) == _COMPILE_WARNING for _, message, *_ in warnings.filters)
