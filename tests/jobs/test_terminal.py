@@ -59,3 +59,32 @@ def test_torchrun_and_its_ranks_listen_only_on_loopback():
             assert listening_hosts([rank]) == listening_hosts([agent]) == {"127.0.0.1"}
             os.kill(agent, signal.SIGKILL)
         assert not alive([rank])
+
+
+RESTARTING = """
+import os, sys, time, torch
+rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+os.write(1, f"drew {torch.rand(2).tolist()}\\n".encode())
+print(__name__, *sys.argv, os.getpid(), file=open(f"{attempt}-{rank}", "w"))
+while attempt == "0" or rank == "0" or not os.path.exists("1-0"):
+    time.sleep(0.01)
+(left_open := open("left open", "w")).write("kept") / 0
+"""
+
+
+@pytest.mark.slow
+def test_forked_ranks_are_found_killed_restarted_and_reported_as_fresh_ones_are():
+    with Terminal("cpu", fork_ranks=True) as terminal:
+        terminal.write("a.py", RESTARTING)
+        with terminal.start("torchrun --standalone --max-restarts 1 --nproc-per-node 2 a.py 'b c'", echo=False) as job:
+            notes = [terminal.folder / f"0-{rank}" for rank in (0, 1)]
+            job.wait_until(lambda: all(each.exists() and each.read_text() for each in notes))
+            pids = job.pids()
+            assert [each.read_text() for each in notes] == [f"__main__ a.py b c {pids[rank]}\n" for rank in (0, 1)]
+            assert sys.platform != "linux" or psutil.Process(pids[1]).name() == "rank 1"
+            os.kill(pids[1], signal.SIGKILL)
+            assert job.wait(may_fail=True) == 1 and not alive(pids.values())
+        assert (terminal.folder / "left open").read_text() == "kept"
+    assert "(exitcode: -9) local_rank: 1" in job.output and "(exitcode: 1) local_rank: 1" in job.output, job.output
+    assert 'Traceback (most recent call last):\n  File "a.py", line 8, in <module>\n' in job.output
+    assert len({line for line in job.output.splitlines() if line.startswith("drew")}) == 4

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,8 +16,7 @@ from typing import Any, Self
 
 import psutil
 
-from samegrad._runtime import devices, network
-from samegrad._runtime.wire import LOOPBACK
+from samegrad._runtime import devices, network, wire
 
 _REMOVE_AT_THE_END = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
@@ -43,7 +41,8 @@ class Job:
         found: dict[int, int] = {}
         for process in self._processes():
             with contextlib.suppress(psutil.Error, KeyError):
-                found.setdefault(int(process.environ()["RANK"]), process.pid)
+                environment, forked = process.environ(), re.fullmatch(r"rank (\d+)", process.name())
+                found.setdefault(int(forked[1] if forked else environment["RANK"]), process.pid)
         return found
 
     def wait(self, may_fail: bool = False) -> int:
@@ -115,9 +114,11 @@ class Terminal:
 
     Args:
         device: "cpu" hides the GPUs. The default is SAMEGRAD_DEVICE, or else to leave them in sight.
+        fork_ranks: On Linux with no GPU in sight, torchrun loads torch once and forks its ranks, which saves each some
+            seconds. They then hash strings alike, which hides a fault that depends on the order of a set.
     """
 
-    def __init__(self, device: str | None = None) -> None:
+    def __init__(self, device: str | None = None, *, fork_ranks: bool = False) -> None:
         hides_gpus = devices.resolve_device(device) == "cpu"
         self._root = Path(tempfile.mkdtemp(prefix="samegrad-")).resolve()
         remove = [sys.executable, "-I", "-S", "-c", _REMOVE_AT_THE_END, str(self._root)]
@@ -129,16 +130,17 @@ class Terminal:
             folder.mkdir()
 
         python, boot = shlex.quote(sys.executable), shlex.quote(str(Path(__file__).with_name("boot")))
+        torchrun = "samegrad.jobs.forking" if fork_ranks else "torch.distributed.run"
         for name, line in {
             "python": f"exec {python}",
             "samegrad": f"exec {python} -m samegrad",
-            "torchrun": f'PYTHONPATH={boot}"${{PYTHONPATH:+:$PYTHONPATH}}" exec {python} -m torch.distributed.run',
+            "torchrun": f'PYTHONPATH={boot}"${{PYTHONPATH:+:$PYTHONPATH}}" exec {python} -m {torchrun}',
         }.items():
             (commands / name).write_text(f'#!/bin/sh\n{line} "$@"\n')
             (commands / name).chmod(0o700)
         self._environment = {name: value for name, value in os.environ.items() if name != "RANK"}
-        self._environment |= network.interface_settings(LOOPBACK)
-        self._environment |= {"PET_LOCAL_ADDR": LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        self._environment |= network.interface_settings(wire.LOOPBACK)
+        self._environment |= {"PET_LOCAL_ADDR": wire.LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
         self._environment |= {"TMPDIR": str(temporary), "PATH": f"{commands}{os.pathsep}{os.environ['PATH']}"}
         if hides_gpus:
             self._environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -179,11 +181,7 @@ class Terminal:
             job.wait(may_fail)
         return job
 
-    @staticmethod
-    def free_port() -> int:
-        """A port of loopback on which nothing listens at this moment."""
-        with socket.create_server((LOOPBACK, 0)) as probe:
-            return int(probe.getsockname()[1])
+    free_port = staticmethod(wire.free_port)
 
     def close(self) -> None:
         """End all its commands, and remove the folder."""
