@@ -127,13 +127,14 @@ def test_works_may_be_waited_for_in_a_later_cell(pool):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "delay",
-    ["time.sleep(9)", "start = time.time(); sum(range(10**7)); sum(range(int(10**7 * 9 / (time.time() - start))))"],
-)
-def test_a_slow_rank_is_not_a_hang(pool, delay):
-    """Slower than every deadline of the guard: once asleep, and once holding the GIL in native code."""
-    pool.execute(f"import time\nif rank == 1:\n    {delay}\ndist.all_reduce(x := torch.ones(1, device=device))")
+def test_a_slow_rank_is_not_a_hang(pool):
+    """Two are slower than every deadline of the guard: one asleep, and one holding the GIL in native code."""
+    pool.execute(
+        "import time\n"
+        "if rank == 1: time.sleep(9)\n"
+        "if rank == 2: start = time.time(); sum(range(10**7)); sum(range(int(10**7 * 9 / (time.time() - start))))\n"
+        "dist.all_reduce(x := torch.ones(1, device=device))"
+    )
     assert pool.pull("x.item()") == [3] * 3
 
 
