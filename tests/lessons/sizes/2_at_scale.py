@@ -9,4 +9,8 @@ WORKS = [
         "MICROBATCHES": 15,
     }
 ]
-REFUSED = [({"WIDTH": 1000}, "WIDTH must be a multiple"), ({"LAYERS": 2}, "too little work")]
+REFUSED = [
+    ({"WIDTH": 1000}, "WIDTH must be a multiple"),
+    ({"RANKS": 2}, "RANKS must be at least 8"),
+    ({"LAYERS": 2}, "too little work"),
+]
