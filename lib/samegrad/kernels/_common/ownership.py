@@ -125,63 +125,43 @@ class Owners:
                 for name, tensor in (*module.named_parameters(), *module.named_buffers()):
                     self._names.setdefault(tensor, name)
         for module in submodules:  # outer modules come first, so an inner wrapper has the last word
-            if isinstance(module, DistributedDataParallel):
-                self._note_ddp(module)
-            elif torch_internals.is_fsdp1(module):
-                self._note_fsdp1(module)
-            elif torch_internals.is_fsdp2(module):
-                self._note_fsdp2(module)
+            self._note_wrapper(module)
 
     def of(self, tensor: torch.Tensor, name: str | None = None) -> Ownership:
         """Raises a ValueError for a tensor that is spread over ranks in a way that is not known here."""
-        is_expert = getattr(tensor, _EXPERT_MARK, False)
+        name, is_expert = name or self._name(tensor), getattr(tensor, _EXPERT_MARK, False)
         if is_expert and not self._accept_experts:
             raise ValueError(
-                f"The experts in {name or self._name(tensor)} have other replicas than the rest of the model, which "
-                "this call does not support. Use reduce_moe_gradients, and one of torch's optimizers."
+                f"The experts in {name} have other replicas than the rest of the model, which this call does not "
+                "support. Use reduce_moe_gradients, and one of torch's optimizers."
             )
-        ownership = self._by_manager(tensor, name)
+        ownership = self._known.get(tensor) or _of_unwrapped(tensor, name)
         if mark := stage_of(self.gradient_holder(tensor)):
             elsewhere = ownership.other_shards | mark.strangers
             return Ownership(mark.name, "Pipeline", elsewhere, managed_over=(mark.replicas,), stage=mark)
         return replace(ownership, is_expert=True) if is_expert else ownership
-
-    def _by_manager(self, tensor: torch.Tensor, name: str | None) -> Ownership:
-        if tensor in self._known:
-            return self._known[tensor]
-        name = name or self._name(tensor)
-        if is_sharded(tensor):
-            return _of_dtensor(tensor, name, "DTensor", tensor.device_mesh)  # type: ignore[attr-defined]
-        if cause := _foreign_layout(tensor):
-            raise ValueError(f"Cannot tell which ranks hold the same {name}: {cause}.")
-        return Ownership(name)
 
     def gradient_holder(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose `.grad` outlasts the backward: the shard for FSDP2's gathered parameter, else itself."""
         return self._shard_of.get(tensor, tensor)
 
     def _name(self, tensor: torch.Tensor) -> str:
-        return self._names.get(tensor, f"a tensor of shape {list(tensor.shape)}")
+        return self._names.get(tensor) or f"a tensor of shape {list(tensor.shape)}"
 
-    def _note_ddp(self, replica: DistributedDataParallel) -> None:
-        reduced, ranks = torch_internals.reduced_by_ddp(replica), frozenset(ranks_of(replica.process_group))
-        for name, tensor in (*replica.module.named_parameters(), *replica.module.named_buffers()):
-            if tensor in reduced:
-                self._known[tensor] = Ownership(self._name(tensor), "DDP", managed_over=(ranks,))
-            elif name in replica.parameters_to_ignore and not is_sharded(tensor) and not _foreign_layout(tensor):
-                self._known[tensor] = Ownership(self._name(tensor), "ignored by DDP")
-
-    def _note_fsdp1(self, module: nn.Module) -> None:
-        unit = torch_internals.fsdp1_unit(module)
-        if unit is None:
-            return
-        groups = [group for group in (unit.shard_group, unit.replica_group) if group is not None]
-        axes = tuple(frozenset(ranks_of(group)) for group in groups)
-        others = axes[0] - {torch.distributed.get_rank()} if unit.shard_group is not None else frozenset()
-        for tensor in unit.tensors:
-            self._known[tensor] = Ownership(self._name(tensor), "FSDP1", others, managed_over=axes)
-
-    def _note_fsdp2(self, module: nn.Module) -> None:
+    def _note_wrapper(self, module: nn.Module) -> None:
+        if isinstance(module, DistributedDataParallel):
+            reduced, ranks = torch_internals.reduced_by_ddp(module), frozenset(ranks_of(module.process_group))
+            for name, tensor in (*module.module.named_parameters(), *module.module.named_buffers()):
+                if tensor in reduced:
+                    self._known[tensor] = Ownership(self._name(tensor), "DDP", managed_over=(ranks,))
+                elif name in module.parameters_to_ignore and not is_sharded(tensor) and not _foreign_layout(tensor):
+                    self._known[tensor] = Ownership(self._name(tensor), "ignored by DDP")
+        if unit := torch_internals.fsdp1_unit(module):
+            groups = [group for group in (unit.shard_group, unit.replica_group) if group is not None]
+            axes = tuple(frozenset(ranks_of(group)) for group in groups)
+            others = axes[0] - {torch.distributed.get_rank()} if unit.shard_group is not None else frozenset()
+            for tensor in unit.tensors:
+                self._known[tensor] = Ownership(self._name(tensor), "FSDP1", others, managed_over=axes)
         for parameter in torch_internals.fsdp2_parameters(module):
             registered = parameter.gathered if parameter.gathered in self._names else parameter.shard
             ownership = _of_dtensor(parameter.shard, self._name(registered), "FSDP2", parameter.mesh)
@@ -230,6 +210,14 @@ def mark_stage_modules(stage: nn.Module, dp_group: Group) -> None:
 def stage_group_of(module: nn.Module) -> Group:
     """The ranks that run this module along with this one: a stage's data-parallel group, or None outside a pipeline."""
     return _stage_groups[module]() if module in _stage_groups else None
+
+
+def _of_unwrapped(tensor: Any, name: str) -> Ownership:
+    if is_sharded(tensor):
+        return _of_dtensor(tensor, name, "DTensor", tensor.device_mesh)
+    if cause := _foreign_layout(tensor):
+        raise ValueError(f"Cannot tell which ranks hold the same {name}: {cause}.")
+    return Ownership(name)
 
 
 def _of_dtensor(tensor: Any, name: str, manager: Manager, reducing_mesh: Any) -> Ownership:

@@ -1,5 +1,6 @@
 """The private names of torch that the shared tools and GradCache rely on, in one place."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -44,25 +45,19 @@ def device_types_of(group: Any) -> list[torch.device]:
     return list(group._device_types)
 
 
-def is_fsdp1(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and no model can use it before it is imported
-    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+def _is_a(package: str, name: str, module: nn.Module) -> bool:
+    """The wrappers' packages are slow to import, and no model can use one before it is imported."""
+    return package in sys.modules and isinstance(module, getattr(sys.modules[package], name))
 
 
-def is_fsdp2(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+is_fsdp1 = functools.partial(_is_a, "torch.distributed.fsdp", "FullyShardedDataParallel")
+is_fsdp2 = functools.partial(_is_a, "torch.distributed.fsdp", "FSDPModule")
+is_composable_ddp = functools.partial(_is_a, "torch.distributed._composable.replicate", "DDP")
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """Whether the module is an FSDP unit, or lies inside one."""
     return bool(getattr(module, "_is_fsdp_managed_module", False))
-
-
-def is_composable_ddp(module: nn.Module) -> bool:
-    """Whether `torch.distributed._composable.replicate` was applied to the module."""
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    return composable is not None and isinstance(module, composable.DDP)
 
 
 def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
@@ -125,16 +120,13 @@ def _fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
 def reduced_by_ddp(replica: DistributedDataParallel) -> set[torch.Tensor]:
     """The parameters in DDP's buckets. They are fixed when DDP is built, so one that is unfrozen later is missing."""
     if replica not in _bucketed:  # asking allocates a copy of the buckets, so ask once
-        _bucketed[replica] = _bucketed_parameters(replica)
-    return _bucketed[replica] | set(replica._delay_all_reduce_params)
+        _bucketed[replica] = _bucketed_parameters(replica) if hasattr(replica, "reducer") else set()
+    return _bucketed[replica] | set(replica._delay_all_reduce_params)  # if all are delayed, there is no reducer
 
 
 def _bucketed_parameters(replica: Any) -> set[torch.Tensor]:
-    if not hasattr(replica, "reducer"):  # every all-reduce is delayed
-        return set()
     if not sparse_parameters(replica):
-        buckets = replica.reducer._get_zeros_like_grad_buckets()
-        return {parameter for bucket in buckets for parameter in bucket.parameters()}
+        return {each for bucket in replica.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()}
     # DDP cannot list buckets with sparse gradients. It can only say how many parameters they hold.
     trainable = {parameter for parameter in replica._module_parameters if parameter.requires_grad}
     if len(trainable) != int(replica._get_ddp_logging_data()["num_parameter_tensors"]):
