@@ -12,9 +12,9 @@ from samegrad.workloads import gpt
 from samegrad.workloads.mesh import make_mesh
 
 
-def build(kind="sharded", tp=1, **sizes):
+def build(kind="sharded", tp=1, mesh=None, **sizes):
     device = samegrad.current_device()
-    mesh, model = make_mesh(device, dp=dist.get_world_size() // tp, tp=tp), gpt.GPT(**sizes).to(device)
+    mesh, model = mesh or make_mesh(device, dp=dist.get_world_size() // tp, tp=tp), gpt.GPT(**sizes).to(device)
     if tp > 1:
         model.split_over(mesh["tp"])
     if kind == "sharded":
@@ -23,7 +23,8 @@ def build(kind="sharded", tp=1, **sizes):
         from torch.distributed.fsdp import fully_shard
 
         return fully_shard(model, mesh=mesh["dp"]), torch.optim.AdamW(model.parameters()), mesh
-    return torch.nn.parallel.DistributedDataParallel(model), torch.optim.AdamW(model.parameters()), mesh
+    replica = torch.nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group("dp"))
+    return replica, torch.optim.AdamW(model.parameters()), mesh
 
 
 def run(model, optimizer, mesh, steps, **options):

@@ -12,15 +12,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import samegrad
+from kernel_matrix import wrap
 from optimizer_steps import build, run, weights
 from samegrad import kernels
 from samegrad.kernels import ShardedAdamW
 from samegrad.workloads import gpt
 from samegrad.workloads.mesh import make_mesh
 from steps import assert_exact, assert_identical
-from support import error_on_every_rank, shared_pool
+from support import error_on_every_rank
 
 RELEASED = Path(__file__).parent / "checkpoints_0.1"
 SECOND_LAYOUT = RELEASED.with_name("checkpoints_0.2")
@@ -48,34 +50,30 @@ def resume(kind, tp, folder):
 
 
 SETUPS = [("sharded", 1, 2), ("fsdp", 1, 2), ("ddp", 1, 2), ("sharded", 2, 2), ("fsdp", 1, 0), ("sharded", 1, 0)]
-STAGED = {"sharded": "ddp", "plain": "fsdp"}
 
 
-@pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
-    """The folder that four ranks saved in, and each setup's weights after resuming. The pool takes each size once."""
-    folder, found = tmp_path_factory.mktemp("saved"), {kind: [] for kind in STAGED}
+@pytest.mark.parametrize("size", [4])
+def test_save_on_four_ranks_and_resume_on_fewer(sized_pool, tmp_path):
+    """The fewer ranks are some of the four, which do without the others."""
+
+    def resume_on(count, tp):
+        group, found = dist.new_group(range(count)), []
+        mesh = DeviceMesh("cpu", torch.arange(count).view(-1, tp), mesh_dim_names=("dp", "tp"))
+        for index, (kind, saved_tp, _) in enumerate(SETUPS):
+            if saved_tp == tp and dist.get_rank() < count:
+                model, optimizer, _ = build(kind, tp, mesh, seed=7)
+                start = kernels.load_checkpoint(tmp_path / str(index), model, optimizer, group)
+                found.append(run(model, optimizer, mesh, range(start, 4)))
+        return found
+
     for index, (kind, tp, steps) in enumerate(SETUPS):
-        shared_pool(4).run(save, kind, tp, folder / str(index), steps)
-    for kind, mode in STAGED.items():
-        shared_pool(4).run(staged_run, kind, folder / kind, range(2), (2, 2), "Interleaved1F1B", mode)
-        found[kind] += shared_pool(4).run(staged_run, kind, folder / kind, range(2, 4), (2, 2), "ZBV", mode)
-    for size in (2, 3):
-        for index, (kind, tp, _) in enumerate(SETUPS):
-            if size % tp == 0:
-                found[size, index] = shared_pool(size).run(resume, kind, tp, folder / str(index))
-    for kind in STAGED:
-        found[kind] += shared_pool(3).run(staged_run, kind, folder / kind, range(2, 4), (1, 3), "1F1B")
-    return folder, found
-
-
-@pytest.mark.slow
-def test_save_on_four_ranks_and_resume_on_fewer(resumed):
-    (folder, found), expected = resumed, reference(4)
-    for setup in found.keys() - STAGED.keys():
-        assert_exact(found[setup], expected)
+        sized_pool.run(save, kind, tp, tmp_path / str(index), steps)
+    for count, tp, setups in [(2, 1, 5), (2, 2, 1), (3, 1, 5)]:
+        found = [each for on_rank in sized_pool.run(resume_on, count, tp) for each in on_rank]
+        assert len(found) == count * setups
+        assert_exact(found, reference(4))
     model = gpt.GPT(seed=3)
-    assert kernels.load_checkpoint(folder / "0" / "step-2", model, ShardedAdamW(model)) == 2
+    assert kernels.load_checkpoint(tmp_path / "0" / "step-2", model, ShardedAdamW(model)) == 2
     assert_exact(weights(model), reference(2))
 
 
@@ -182,6 +180,7 @@ def second_layout_run(kind, schedule=None, folder=None, **options):
     return (pipeline.weights() if pipeline else weights(model)) | {"scale": scale.detach()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2])
 @pytest.mark.parametrize("kind", ["plain", "sharded", "pipeline", "sharded_pipeline"])
 def test_a_checkpoint_of_the_second_layout_loads_whole_and_never_swaps_layers(sized_pool, kind):
@@ -226,11 +225,14 @@ def staged_run(kind, folder, steps, shape=None, schedule=None, mode="ddp"):
     return {name: found[name] for name, _ in model.named_parameters()}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", STAGED)
-def test_a_pipeline_resumes_on_another_mesh_and_schedule_and_as_a_plain_model(resumed, kind):
-    folder, found = resumed
-    assert_exact([staged_run(kind, folder / kind, range(2, 4)), *found[kind]], staged_run("plain", None, range(4)))
+@pytest.mark.parametrize("size", [4])
+@pytest.mark.parametrize(("kind", "mode"), [("sharded", "ddp"), ("plain", "fsdp")])
+def test_a_pipeline_resumes_on_another_mesh_and_schedule_and_as_a_plain_model(sized_pool, tmp_path, kind, mode):
+    sized_pool.run(staged_run, kind, tmp_path, range(2), (2, 2), "Interleaved1F1B", mode)
+    found = [staged_run(kind, tmp_path, range(2, 4))]
+    found += sized_pool.run(staged_run, kind, tmp_path, range(2, 4), (2, 2), "ZBV", mode)
+    found += sized_pool.run(staged_run, kind, tmp_path, range(2, 4), (1, 4), "1F1B")
+    assert_exact(found, staged_run("plain", None, range(4)))
 
 
 @pytest.mark.filterwarnings("ignore")  # torch has deprecated its quantization
@@ -277,6 +279,62 @@ def test_saving_averaged_weights_keeps_the_master_weights(tmp_path):
     nn.init.zeros_(model.weight)
     kernels.load_checkpoint(tmp_path, model, optimizer)
     assert model.weight.eq(1).all()
+
+
+class Notes(nn.Linear):
+    def __init__(self, notes):
+        super().__init__(2, 2)
+        self.notes = notes
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+
+def test_each_rank_gets_its_own_extra_state_back_however_it_has_grown(pool, tmp_path):
+    def round_trip():
+        prints_alike = torch.ones(2000).index_fill(0, torch.tensor(1000), dist.get_rank())
+        cases = [
+            ({}, {"seen": 3}),
+            ({"queue": torch.ones(1)}, {"queue": torch.ones(5)}),
+            (torch.ones(0), torch.ones(5)),
+            ((), (prints_alike, 1)),
+        ]
+        saved, fresh = (nn.Sequential(*map(Notes, side)) for side in reversed(list(zip(*cases))))
+        kernels.save_checkpoint(tmp_path, saved, ShardedAdamW(saved.parameters()), 1)
+        kernels.load_checkpoint(tmp_path, fresh, ShardedAdamW(fresh.parameters()))
+        torch.testing.assert_close([each.notes for each in fresh], [each.notes for each in saved], rtol=0, atol=0)
+        with pytest.raises(TypeError, match="7 is not a string"):
+            kernels.save_checkpoint(tmp_path, model := Notes({7: 1}), ShardedAdamW(model), 2)
+
+    pool.run(round_trip)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1_orig_params"])
+def test_under_fsdp1_no_step_is_taken_and_frozen_weights_keep_their_moments(pool, tmp_path, wrapper):
+    def train(start=None):
+        torch.manual_seed(0)
+        model, calls = wrap(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3)), wrapper), []
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        if start is not None:
+            model.requires_grad_(start == 0)
+            kernels.load_checkpoint(tmp_path / f"step-{start}", model, optimizer)
+            model.requires_grad_()
+        for step in range(start or 0, 3):
+            if start is None:
+                kernels.save_checkpoint(tmp_path, model, optimizer, step)
+            optimizer.zero_grad()
+            model(torch.ones(4) + step).square().sum().backward()
+            optimizer.step()
+        assert len(calls) == 3 - (start or 0)
+        return model(torch.ones(4)).tolist()
+
+    for whole, *resumed in pool.run(lambda: [train(), train(0), train(2)]):
+        assert resumed == [whole] * 2
 
 
 class Loader:
@@ -437,24 +495,3 @@ def test_a_save_that_fails_on_one_rank_says_why_and_leaves_nothing(pool, tmp_pat
     error_on_every_rank(pool, with_small_files, "rank 1 met OSError.*File too large")
     assert list(tmp_path.iterdir()) == []
     pool.run(save_linear)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sharded", "fsdp"])
-def test_some_of_the_ranks_resume_without_the_others(pool, tmp_path, kind):
-    def resume_on_two():
-        from torch.distributed.fsdp import fully_shard
-
-        group, model = dist.new_group([0, 1]), gpt.GPT(seed=9)
-        if dist.get_rank() == 2:
-            return None
-        if kind == "fsdp":
-            fully_shard(model, mesh=dist.device_mesh.DeviceMesh.from_group(group, "cpu"))
-        optimizer = ShardedAdamW(model, group) if kind == "sharded" else torch.optim.AdamW(model.parameters())
-        step = kernels.load_checkpoint(tmp_path, model, optimizer, group)
-        gpt.step_loss(model, step, dist.get_rank(), 2).backward()
-        optimizer.step()
-        return weights(model)
-
-    pool.run(save, kind, 1, tmp_path)
-    assert_exact(pool.run(resume_on_two)[:2], reference(3))

@@ -32,7 +32,7 @@ def reference(steps, max_norm=None):
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
-@pytest.mark.parametrize("size", [1, 3, 4])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 3, 4])
 def test_sharded_adamw_equals_adamw(sized_pool, max_norm):
     assert_exact(sized_pool.run(lambda: run(*build(), range(5), max_norm=max_norm)), reference(5, max_norm))
 
@@ -90,6 +90,7 @@ def random_training(seed):
 
 @pytest.mark.slow
 def test_random_training_equals_adamw(pool):
+    pool.guard = False  # it would take most of the time, over thousands of tiny messages
     for on_rank in pool.run(lambda: [random_training(seed) for seed in range(12)]):
         for seed, (ours, theirs) in enumerate(on_rank):
             torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-12, msg=lambda text, s=seed: f"{s}: {text}")
@@ -280,7 +281,13 @@ def test_the_norm_and_an_overflow_span_all_parts_of_the_model(sized_pool):
             scaler.step(optimizer, max_norm=0.5)
             scaler.update()
             norms.append(optimizer.grad_norm)
-        return pipeline.weights() | {"norms": torch.stack(norms[1:])}
+        found, weight = pipeline.weights() | {"norms": torch.stack(norms[1:])}, next(pipeline.parameters())
+        optimizer.zero_grad()
+        if mesh["pp"].get_local_rank() == 1:  # one stage's refusal is every stage's
+            weight.data = weight.data[:, :1].clone()
+        with pytest.raises(ValueError, match="which its moments do not fit"):
+            optimizer.step(max_norm=0.5)
+        return found
 
     for schedule in ("1F1B", "ZBV"):
         assert_exact(sized_pool.run(train, schedule), train())
@@ -316,8 +323,10 @@ def test_all_ranks_skip_and_lower_their_scale_together(pool, unscale_first):
         assert scales == expected_scales
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 4])
 def test_sliced_transfers_equal_torchs(sized_pool):
+    sized_pool.guard = False  # it would take most of the time, over thousands of tiny messages
     assert (
         sized_pool.run(lambda: [seed for seed in range(30) if not sliced_transfers(seed)])
         == [[]] * sized_pool.world_size

@@ -29,7 +29,7 @@ from samegrad.kernels.zero.optimizer import ShardedAdamW
 from samegrad.kernels.zero.sliced import sliced_gather, sliced_scatter
 
 if TYPE_CHECKING:
-    from samegrad.kernels.checkpoint import load_checkpoint, save_checkpoint
+    from samegrad.kernels.checkpoint.save_load import load_checkpoint, save_checkpoint
     from samegrad.kernels.pipeline.runner import Pipeline
 
 __all__ = [
@@ -62,8 +62,8 @@ __all__ = [
 
 _SLOW_TO_IMPORT = {
     "Pipeline": "pipeline.runner",
-    "load_checkpoint": "checkpoint",
-    "save_checkpoint": "checkpoint",
+    "load_checkpoint": "checkpoint.save_load",
+    "save_checkpoint": "checkpoint.save_load",
 }
 
 atexit.register(wait_for_gloo_threads)

@@ -6,21 +6,18 @@ another's weights. But trained weights stay correlated with those that they star
 
 import ast
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
 from samegrad.kernels._common.exchange import exchange
-from samegrad.kernels._common.groups import Group
 from samegrad.kernels._common.ownership import stage_of
 from samegrad.kernels.checkpoint.stored import Stored
+from samegrad.kernels.checkpoint.trained import State, Trained
 
 if TYPE_CHECKING:
     from samegrad.kernels.pipeline.whole_model import StagedModel
-
-Stretch = tuple[torch.Tensor, slice, torch.Tensor]  # a parameter, a part of its numbers, and their stored values
 
 
 def is_by_position(stored: Stored, staged: "StagedModel") -> bool:
@@ -34,32 +31,31 @@ def is_by_position(stored: Stored, staged: "StagedModel") -> bool:
     return bool(names) and known.isdisjoint(names)
 
 
-def require_same_order(
-    stored: Stored, staged: "StagedModel", stretches: Iterable[Stretch], start: Mapping[str, torch.Tensor], group: Group
-) -> None:
-    """Raise a ValueError unless the stored values clearly come from this order's `start`, and from no other's."""
-    marks: dict[torch.Tensor, str] = {
-        parameter: stage.name for parameter in staged.core.parameters() if (stage := stage_of(parameter))
-    }
-    kinds = staged.kinds
-    own = _by_kind(marks.values(), kinds)
-    stretches = [each for each in stretches if each[0] in marks]
-    evidence = []
-    for order in staged.possible_orders():
-        other, sums = _by_kind(order, kinds), torch.zeros(4, dtype=torch.float64)
-        is_possible = all(len(other[kinds[marks[each]]]) == len(own[kinds[marks[each]]]) for each, _, _ in stretches)
-        differs = False
-        for parameter, part, values in stretches if is_possible else ():
-            name = marks[parameter]
-            rival = other[kinds[name]][own[kinds[name]].index(name)]
-            differs |= rival != name
-            if rival != name and name in start and rival in start:
-                mine, theirs = (start[each].detach().cpu().flatten()[part].real.double() for each in (name, rival))
-                apart, moved = mine - theirs, values.cpu().flatten().real.double() - (mine + theirs) / 2
-                if apart.any():  # unlike the zeros that many biases start from
-                    sums += torch.stack([moved @ apart, moved @ moved, apart @ apart, (apart != 0).sum().double()])
-        evidence.append((is_possible, differs, sums))
-    for on_ranks in zip(*exchange(evidence, group)):
+@torch.no_grad()
+def require_same_order(stored: Stored, staged: "StagedModel", trained: Trained, weights: State) -> None:
+    """Raise a ValueError unless the stored `weights` clearly come from this order's start, and from no other's."""
+    start = {**staged.originals, **weights["model"]}
+    found = {each: weights["model"][name] for each, name in trained.names.items() if name in weights["model"]}
+    found |= zip(trained.outside, weights["outside"].values())
+    values = {stage.name: value for each, value in found.items() if (stage := stage_of(each))}
+    kinds = {staged.kinds[name] for name in values}
+
+    def by_kind(names: Iterable[str]) -> list[str]:
+        """Scripts sort parameters into groups by shape and by requires_grad, so only those of one kind can swap."""
+        return sorted((name for name in names if staged.kinds[name] in kinds), key=staged.kinds.__getitem__)
+
+    own, evidence = by_kind(stage.name for stage in map(stage_of, staged.core.parameters()) if stage), []
+    for order in map(by_kind, staged.possible_orders()):
+        is_possible = [staged.kinds[name] for name in own] == [staged.kinds[name] for name in order]
+        swaps = [(name, rival) for name, rival in zip(own, order) if is_possible and name != rival and name in values]
+        sums = torch.zeros(4, dtype=torch.float64)
+        for name, rival in (pair for pair in swaps if start.keys() >= set(pair)):
+            mine, theirs, end = torch.stack([start[name].cpu(), start[rival].cpu(), values[name].cpu()]).real.double()
+            apart, moved = (mine - theirs).flatten(), (end - (mine + theirs) / 2).flatten()
+            if apart.any():  # unlike the zeros that many biases start from
+                sums += torch.stack([moved @ apart, moved @ moved, apart @ apart, (apart != 0).sum().double()])
+        evidence.append((is_possible, bool(swaps), sums))
+    for on_ranks in zip(*exchange(evidence, stored.group)):
         possible, differing, all_sums = zip(*on_ranks)
         product, moved_square, apart_square, numbers = torch.stack(all_sums).sum(dim=0).tolist()
         # Without such a tie, the cosine would be about 1 / sqrt(numbers) by chance.
@@ -70,11 +66,3 @@ def require_same_order(
                 "with the schedule and stages_per_rank that saved it, with same_schedule=True if they are these, and "
                 "save it again. It then loads under any schedule"
             )
-
-
-def _by_kind(names: Iterable[str], kinds: Mapping[str, object]) -> dict[object, list[str]]:
-    """Scripts sort parameters into groups by shape and by requires_grad, so only those of one kind can swap."""
-    found = defaultdict(list)
-    for name in names:
-        found[kinds[name]].append(name)
-    return found

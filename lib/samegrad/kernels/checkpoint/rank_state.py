@@ -1,66 +1,52 @@
 """What each rank stores for itself: its random state, its loader's position, and values that are not replicas."""
 
-import os
+import contextlib
+import copy
 import pickle
 import random
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypedDict
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.stateful import Stateful
 
 from samegrad.kernels._common.exchange import digest, exchange, one_verdict
 from samegrad.kernels._common.groups import Group, is_sharded, local, rank_in, size_of
 from samegrad.kernels._common.ownership import shard_index
+from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels.replicas import hash_tensor
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class Companion(NamedTuple):
-    """The stored state of a scheduler, a loader or a GradScaler."""
-
-    class_name: str
-    state: Any
 
 
 class RankState(TypedDict):
     """The content of a rank's file. It holds plain containers only, so torch alone can read it."""
 
     random: dict[str, bytes]  # each generator's pickled state
-    companions: dict[str, tuple[str, Any]]  # by argument name; see `Companion`
+    companions: dict[str, tuple[str, Any]]  # for "scheduler", "loader" and "scaler": its class's name and its state
     own: dict[str, Any]  # by key, where this rank's value is not the one in torch's files
-
-
-def write_rank_state(file: Path, state: RankState) -> None:
-    with file.open("wb") as stream:
-        torch.save(state, stream)
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def read_rank_state(file: Path) -> RankState:
-    return torch.load(file, map_location="cpu", weights_only=False)
 
 
 def given_companions(**arguments: Stateful | None) -> dict[str, Stateful]:
     """The arguments that are not None. Raises a TypeError for one that cannot save its state."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name, value in given.items():
-        if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-            hint = " torchdata's StatefulDataLoader has them." if name == "loader" else ""
-            raise TypeError(
-                f"{name} needs state_dict() and load_state_dict(), which a {type(value).__name__} lacks.{hint}"
-            )
-    return given
+    for name, value in arguments.items():
+        if not isinstance(value, Stateful | None):
+            kind, hint = type(value).__name__, " torchdata's StatefulDataLoader has them." if name == "loader" else ""
+            raise TypeError(f"{name} needs state_dict() and load_state_dict(), which a {kind} lacks.{hint}")
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
-def capture_random_state() -> dict[str, bytes]:
+def restore_companions(companions: dict[str, Stateful], states: dict[str, Any], group: Group) -> None:
+    """Only loading a state shows whether it fits. If one does not, all get their earlier state back."""
+    with contextlib.ExitStack() as undo:
+        with one_verdict(group):
+            for name, companion in companions.items():
+                undo.callback(companion.load_state_dict, copy.deepcopy(companion.state_dict()))
+                companion.load_state_dict(states[name])
+        undo.pop_all()
+
+
+def generators() -> dict[str, bytes]:
     """The global generators of Python, NumPy and torch, and that of this rank's GPU if it uses one."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state().tolist()}
     if torch.cuda.is_initialized():
@@ -68,24 +54,24 @@ def capture_random_state() -> dict[str, bytes]:
     return {name: pickle.dumps(state) for name, state in states.items()}
 
 
-def restore_random_state(pickled: Mapping[str, bytes]) -> None:
-    states = {name: pickle.loads(state) for name, state in pickled.items()}
-    if "python" in states:
-        random.setstate(states["python"])
-    if "numpy" in states:
-        np.random.set_state(states["numpy"])
-    if "torch" in states:
-        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))
-    if "cuda" in states and torch.cuda.is_initialized():
+def restore_generators(pickled: Mapping[str, bytes]) -> None:
+    """Those that `pickled` lacks stay as they are."""
+    states = {name: pickle.loads(pickled.get(name, present)) for name, present in generators().items()}
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))
+    if "cuda" in states:
         torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8, device="cpu"))
 
 
-def shared_random_state(saved: list[RankState], group: Group) -> dict[str, bytes]:
-    """For another number of ranks: the generators that all ranks shared when they saved, and all share now.
+def generators_for(saved: list[RankState], is_resized: bool, group: Group) -> dict[str, bytes]:
+    """This rank's. On another number of ranks, only those that all ranks shared when they saved, and all share now.
 
     The others follow no rule that could be carried over, so they keep the seeds that the script has given them.
     """
-    now = exchange({name: digest(state) for name, state in capture_random_state().items()}, group)
+    if not is_resized:
+        return saved[0]["random"] if saved else {}
+    now = exchange({name: digest(state) for name, state in generators().items()}, group)
     return {
         name: state
         for name, state in saved[0]["random"].items()
@@ -93,53 +79,43 @@ def shared_random_state(saved: list[RankState], group: Group) -> dict[str, bytes
     }
 
 
-def find_own_values(state: Mapping[str, Any], group: Group) -> dict[str, Any]:
+def find_own_values(state: dict[str, Any], group: Group) -> dict[str, Any]:
     """This rank's values that differ from the lowest rank's under the same key.
 
     torch takes values with one key for replicas, and stores only one of them. But BatchNorm's statistics are each
     rank's own, and so are experts, and hand-made stages that number their layers from 0.
     """
     with one_verdict(group) as call:
-        values = dict(_flatten(state, ""))
-        places = {key: shard_index(value) if is_sharded(value) else None for key, value in values.items()}
-        on_ranks = call.share({(key, places[key]): _hash(values[key]) for key in values if size_of(group) > 1})
-    lowest: dict[tuple[str, tuple[int, ...] | None], str] = {}
-    differing: list[list[str]] = []
-    for hashes in on_ranks:
-        differing.append([])
-        for (key, shard), found in hashes.items():
-            if lowest.setdefault((key, shard), found) == found:
-                continue
-            if shard is not None:
-                raise ValueError(
-                    f"Several ranks hold the same part of the DTensor {key}, with different values. Have the replicas "
-                    "drifted apart, or do two pipeline stages use this name?"
-                )
-            differing[-1].append(key)
-    return {key: values[key] for key in differing[rank_in(group)]}
+        values = _by_flat_key(state)
+        places = [(key, shard_index(value) if is_sharded(value) else None) for key, value in values.items()]
+        on_ranks = call.share({place: _hash(values[place[0]]) for place in places if size_of(group) > 1})
+    lowest = {place: found for hashes in reversed(on_ranks) for place, found in hashes.items()}
+    differing = [[place for place, found in hashes.items() if found != lowest[place]] for hashes in on_ranks]
+    if drifted := [key for places in differing for key, shard in places if shard is not None]:
+        raise ValueError(
+            f"Several ranks hold the same part of the DTensor {drifted[0]}, with different values. Have the replicas "
+            "drifted apart, or do two pipeline stages use this name?"
+        )
+    return {key: values[key] for key, _ in differing[rank_in(group)]}
 
 
-def _flatten(container: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Each value under the key that torch gives it. A list is one value unless it holds tensors or mappings."""
-    is_mapping = isinstance(container, Mapping)
-    for index in container if is_mapping else range(len(container)):
-        if is_mapping and not isinstance(index, str):
-            raise TypeError(f"{prefix[:-1]} has the key {index!r}, which a checkpoint would turn into a string.")
-        if _is_nested(container[index]):
-            yield from _flatten(container[index], f"{prefix}{index}.")
-        else:
-            yield f"{prefix}{index}", container[index]
+def _by_flat_key(state: dict[str, Any]) -> dict[str, Any]:
+    """Each value under the key that torch gives it, such as "optimizer.state.bias.step"."""
+    planner = DefaultSavePlanner(flatten_sharded_tensors=False)
+    planner.set_up_planner(state)
+    for key, path in planner.mappings.items():
+        inner: Any = state
+        for part in path:
+            if isinstance(inner, Mapping) and part not in inner:
+                raise TypeError(f"In {key}, {part} is not a string, and a checkpoint would turn it into one.")
+            inner = inner[part]
+    return planner.state_dict
 
 
-def _is_nested(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(each, torch.Tensor) or _is_nested(each) for each in value)
-    return isinstance(value, Mapping)
-
-
-def _hash(value: Any) -> str:
+def _hash(value: Any) -> int:
+    """Equal tensors may pickle differently, and unequal ones may print alike, so they are found wherever they lie."""
     if hasattr(value, "local_shards"):  # a ShardedTensor of FSDP1, whose parts torch keeps apart
-        return ""
-    if isinstance(value, torch.Tensor):
-        return hash_tensor(local(value.detach()).to_dense())
-    return str(digest(value if isinstance(value, list | tuple | str | float | int) else pickle.dumps(value)))
+        return 0
+    leaves, nesting = pytree.tree_flatten(value)
+    dense = [local(each.detach()).to_dense() if torch.is_tensor(each) else each for each in leaves]
+    return digest([nesting, *(hash_tensor(each) if torch.is_tensor(each) else pickle.dumps(each) for each in dense)])

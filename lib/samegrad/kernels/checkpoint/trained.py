@@ -1,7 +1,7 @@
 """What a run trains, under the names that a checkpoint gives it: the plain model's, however it is wrapped or cut."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
@@ -9,10 +9,12 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 
 from samegrad.kernels._common.ownership import stage_of
 from samegrad.kernels._common.torch_internals import modules_of
+from samegrad.kernels.checkpoint.stored import Stored
 
 if TYPE_CHECKING:
     from samegrad.kernels.pipeline.runner import Pipeline
 
+Model: TypeAlias = "nn.Module | Pipeline"
 State = dict[str, Any]  # nested dictionaries and lists, as torch's `state_dict()` methods give them
 
 
@@ -22,14 +24,10 @@ class Trained:
     Without `by_stage_names`, a stage's parameters count as any others, and so are known only by their position.
     """
 
-    def __init__(
-        self, model: "nn.Module | Pipeline", optimizer: torch.optim.Optimizer, by_stage_names: bool = True
-    ) -> None:
+    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, by_stage_names: bool = True) -> None:
         if hasattr(optimizer, "consolidate_state_dict"):
-            raise TypeError(
-                "ZeroRedundancyOptimizer is not supported. Use its consolidate_state_dict(), or ShardedAdamW."
-            )
-        self.module = model if isinstance(model, nn.Module) else nn.Module()
+            raise TypeError("ZeroRedundancyOptimizer is not supported. Use consolidate_state_dict() or ShardedAdamW.")
+        self.module, self.optimizer = model if isinstance(model, nn.Module) else nn.Module(), optimizer
         self.optimized = [parameter for settings in optimizer.param_groups for parameter in settings["params"]]
         marks = {each: stage for each in (*model.parameters(), *self.optimized) if (stage := stage_of(each))}
         pipelines = {stage.model() for stage in marks.values()} | {getattr(model, "staged_model", None)} - {None}
@@ -38,7 +36,7 @@ class Trained:
         self.staged = pipelines.pop() if pipelines and by_stage_names else None
 
         # This makes FSDP2 put its shards back, so it comes before any look at the parameters.
-        self._own_state: State = get_model_state_dict(model) if isinstance(model, nn.Module) else {}
+        self._unstaged: State = get_model_state_dict(model) if isinstance(model, nn.Module) else {}
         self._modules = dict(modules_of(self.module))
         self.names: dict[torch.Tensor, str] = {}
         for prefix, module in self._modules.items():
@@ -49,39 +47,66 @@ class Trained:
             values = self.module.state_dict(keep_vars=True)
             for key, is_staged in zip(values, self.staged.stands_for(values.values())):
                 if is_staged or key in self.staged.keys:
-                    self._own_state.pop(key, None)
+                    self._unstaged.pop(key, None)
         self.outside = [parameter for parameter in self.optimized if parameter not in self.names]
 
     def state(self, *, later_copies: bool = True) -> State:
-        """This rank's part of the model's state. It shares the model's memory."""
-        state = copy.copy(self._own_state)  # with the modules' versions, which are an attribute
-        state.update(self.staged.state_dict(later_copies=later_copies) if self.staged else {})
+        """This rank's part of "model" and "outside". It shares the parameters' memory."""
+        model = copy.copy(self._unstaged)  # with the modules' versions, which are an attribute
+        model.update(self.staged.state_dict(later_copies=later_copies) if self.staged else {})
+        return {"model": model, "outside": {str(index): each.detach() for index, each in enumerate(self.outside)}}
+
+    def take(self, stored: Stored) -> State:
+        """Make room for the stored `state`, and check that it fits."""
+        own_keys = [key for rank_state in stored.rank_states for key in rank_state["own"]]
+        for key in own_keys if stored.is_resized else ():  # all get the first rank's buffers, as under DDP
+            is_list_of_names = key.startswith("optimizer.param_groups.") and key.endswith(".params")
+            if not is_list_of_names and not self._may_be_buffer(key):
+                raise stored.misfit(f"each rank had its own {key}, so it needs {stored.saved_ranks} ranks again")
+        state: State = self.state() | ({} if stored.saved_ranks else {"outside": {}})  # the first layout has none
+        for section, values in state.items():
+            for name, value in values.items():
+                if isinstance(value, dict) and not value and name not in stored.tree.get(section, ()):
+                    continue  # empty extra state leaves no key
+                node, key = stored.find(section, name), f"{section}.{name}"
+                shape = stored.shape(node)
+                if torch.is_tensor(value) and shape != list(value.shape) and not self._takes_shape(key, shape, value):
+                    raise stored.misfit(f"{key} has shape {shape} there, and {list(value.shape)} here")
+                values[name] = stored.take(node, value)
         return state
 
     def load(self, state: State) -> None:
         if self.staged is None:
-            set_model_state_dict(self.module, state)
+            set_model_state_dict(self.module, state["model"])
         else:
-            self.staged.load_state_dict(state)
-            self.module.load_state_dict({key: state[key] for key in self._own_state}, strict=False)
+            self.staged.load_state_dict(state["model"])
+            self.module.load_state_dict({key: state["model"][key] for key in self._unstaged}, strict=False)
+        with torch.no_grad():
+            for parameter, value in zip(self.outside, state["outside"].values()):
+                parameter.copy_(value)
 
-    def is_buffer(self, key: str) -> bool:
+    def _may_be_buffer(self, key: str) -> bool:
+        """For a key of another rank's stage, that rank will tell."""
         owner, attribute = self._owner_of(key)
-        return owner is not None and not isinstance(getattr(owner, attribute, None), nn.Parameter)
+        if owner is None:
+            return self.staged is not None and key.removeprefix("model.") in self.staged.keys
+        return not isinstance(getattr(owner, attribute, None), nn.Parameter)
 
-    def takes_another_shape(self, key: str, shape: list[int]) -> bool:
+    def _takes_shape(self, key: str, shape: list[int] | None, present: torch.Tensor) -> bool:
         """Whether a buffer's module resizes it when it loads, as those of quantization-aware training do."""
         owner, attribute = self._owner_of(key)
-        if owner is None or not self.is_buffer(key):
+        if owner is None or shape is None or not self._may_be_buffer(key):
             return False
         try:
-            copy.deepcopy(owner).load_state_dict({attribute: getattr(owner, attribute).new_zeros(shape)}, strict=False)
+            if attribute != "_extra_state":  # this has no fixed shape, and zeros may not be valid in it
+                copy.deepcopy(owner).load_state_dict({attribute: present.new_zeros(shape)}, strict=False)
         except RuntimeError:
             return False
         return True
 
     def _owner_of(self, key: str) -> tuple[nn.Module | None, str]:
-        prefix, dot, attribute = key.rpartition(".")
-        if self.staged is not None and key in self.staged.keys:
-            return self.staged.owner_of(key), attribute
-        return self._modules.get(prefix + dot), attribute
+        section, _, name = key.partition(".")
+        prefix, dot, attribute = name.rpartition(".")
+        staged = self.staged
+        owner = staged.owner_of(name) if staged and name in staged.keys else self._modules.get(prefix + dot)
+        return owner if section == "model" else None, attribute

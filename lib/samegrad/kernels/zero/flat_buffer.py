@@ -44,9 +44,8 @@ class FlatBuffer:
                 return
             first, last = max(start, offset), min(stop, self._starts[index + 1])
             if first < last:
-                yield Piece(
-                    self._names[index], slice(first - offset, last - offset), slice(first - start, last - start)
-                )
+                in_parameter, in_stretch = slice(first - offset, last - offset), slice(first - start, last - start)
+                yield Piece(self._names[index], in_parameter, in_stretch)
 
     def edges(self, least_size: int) -> list[int]:
         """Where in the buffer the parameters of at least `least_size` numbers start and stop."""

@@ -1,5 +1,7 @@
 """`ShardedAdamW`: torch's interface and the checks around `core.py`, so that all ranks take one process's step."""
 
+import contextlib
+import copy
 import math
 import weakref
 from collections import Counter
@@ -17,7 +19,7 @@ from samegrad.kernels.zero import state as whole_state
 from samegrad.kernels.zero.core import PARTS, Clipping, Settings, Slices
 from samegrad.kernels.zero.edits import EditWatch
 from samegrad.kernels.zero.flat_buffer import Layout, numbers_of
-from samegrad.kernels.zero.replicas import ModelSplit, data_parallel_group, require_replica, start_alike
+from samegrad.kernels.zero.replicas import counts_here, data_parallel_group, groups_across, require_replica, start_alike
 from samegrad.kernels.zero.torch_internals import ScalesItsOwnGradients, tell_scaler
 
 Parameters = Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]]
@@ -71,7 +73,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         self.names: dict[torch.Tensor, str] = {}
         self._named: dict[str, torch.Tensor] = {}
         self._model_names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        self._owners, self._split, self._edits = Owners(model), ModelSplit(), EditWatch()
+        self._owners, self._edits = Owners(model), EditWatch()
         self._weight_states: dict[torch.Tensor, tuple[int, torch.Size]] = {}  # as the last step left them
         self._replicas: set[str] = set()  # the names of all but the frozen parameters that are a rank's own
         self._first_group_is_implied = params is None
@@ -80,6 +82,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         with one_verdict(group):
             super().__init__(model.parameters() if params is None else params, defaults)
+            self._settings()
         given = [parameter for settings in self.param_groups for parameter in settings["params"]]
         self.group = data_parallel_group(given, group)
         buffers = {name: model.get_buffer(name) for name in persistent_buffer_names(model)}
@@ -102,26 +105,20 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. If the optimizer was made from a module alone, the module's parameters move to the new group."""
         if not hasattr(self, "_slices"):  # torch's constructor is adding the first groups
-            super().add_param_group(param_group)
-            _check_settings(param_group)
-            return
-        with one_verdict(self.group):
-            given = param_group["params"]
-            added = [given] if isinstance(given, torch.Tensor) else list(given)
-            _check_settings(self.defaults | param_group)
+            return super().add_param_group(param_group)
         first = self.param_groups[0]
-        before, count = first["params"], len(self.param_groups)
-        try:
-            if self._first_group_is_implied:
-                moving = set(added)
-                first["params"] = [parameter for parameter in before if parameter not in moving]
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "param_groups", list(self.param_groups))
+            undo.callback(first.update, params=first["params"])
             with one_verdict(self.group):
+                given = param_group["params"]
+                added = [given] if isinstance(given, torch.Tensor) else list(given)
+                moving = set(added if self._first_group_is_implied else ())
+                first["params"] = [parameter for parameter in first["params"] if parameter not in moving]
                 super().add_param_group(param_group | {"params": added})
+                self._settings()
             self._admit(self.param_groups[-1]["params"], {})
-        except Exception:
-            first["params"] = before
-            del self.param_groups[count:]
-            raise
+            undo.pop_all()
 
     def _admit(self, parameters: list[torch.Tensor], also_broadcast: Mapping[str, torch.Tensor]) -> None:
         """Name the parameters that are new, and make them equal on all ranks. They get their state later."""
@@ -146,28 +143,35 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         for name, parameter in new.items():
             self.names[parameter], self._named[name] = name, parameter
             self._weight_states[parameter] = _state_of(parameter)
-            self._split.add(parameter, self.group)
             if size_of(self.group) > 1 and stage_of(parameter) is None:  # a pipeline's gradients are averaged already
                 self._edits.watch(parameter)
+        self._across = groups_across(self.names, self.group)
+        replicas = {name: self._owners.of(each) for name, each in self._named.items() if name in self._replicas}
+        self._uncounted = {name for name, ownership in replicas.items() if not counts_here(ownership, self._across)}
 
     def _new_slices(self, names: Iterable[str]) -> Slices:
         """State, all zeros, for these parameters in this order. Checkpoints use this too."""
         parameters = {name: self._named[name] for name in names}
-        with one_verdict(self.group):
-            for name, parameter in parameters.items():
-                require_replica(name, parameter, self._owners, self.group)
+        for name, parameter in parameters.items():
+            require_replica(name, parameter, self._owners, self.group)
         return Slices(parameters, self.group)
 
     def _make_room_for(self, names: Iterable[str]) -> None:
         """Cut the buffer anew if a parameter has its first gradient, or if the model was resized, moved or cast."""
-        old, names = self._slices, list(dict.fromkeys([*self.layout, *names]))
-        held = {name: numbers_of(self._named[name]) for name in names}
+        old, held = self._slices, {name: numbers_of(self._named[name]) for name in (*self.layout, *names)}
         is_placed = any(each.device == old.device for each in held.values()) or not held
         is_precise = old.dtype == torch.float64 or all(each.dtype != torch.float64 for each in held.values())
-        if not is_placed or not is_precise or any(each.shape != self.layout.get(name) for name, each in held.items()):
-            new = self._new_slices(names)
-            whole_state.carry_over(old, new)
-            self._slices = new
+        if is_placed and is_precise and all(each.shape == self.layout.get(name) for name, each in held.items()):
+            return
+        with one_verdict(self.group):
+            for name, each in held.items():  # one that has moments may gain or lose rows, and nothing else
+                if old.steps[name] and (shape := tuple(each.shape))[1:] != self.layout[name][1:]:
+                    raise ValueError(
+                        f"{name} now has shape {shape}, which its moments do not fit. Make a new optimizer."
+                    )
+            new = self._new_slices(held)
+        whole_state.carry_over(old, new)
+        self._slices = new
 
     # The step
 
@@ -208,11 +212,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             self.grad_norm = None if max_norm is None else torch.full((), math.inf, device=self._slices.device)
             return loss
 
-        self._make_room_for(settings)
-        clipping = None
-        if max_norm is not None:
-            uncounted = {name for name in settings if not self._split.counts_here(self._named[name])}
-            clipping = Clipping(max_norm, self._split.groups, uncounted)
+        clipping = None if max_norm is None else Clipping(max_norm, self._across, self._uncounted)
         loss_scale = getattr(self, "grad_scale", None)
         self.grad_norm = self._slices.step(settings, clipping, 1.0 if loss_scale is None else float(loss_scale))
         self._note_weights(settings)
@@ -222,17 +222,25 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
     def _agree_on_step(self, max_norm: float | None) -> tuple[dict[str, Settings], bool]:
         """Make all the checks. Returns the settings of each parameter to update, and whether any rank overflowed."""
         call = None if max_norm is None else float(max_norm), hasattr(self, "found_inf")
-        with self._split.verdict(call) as overflow:
+        overflows = {bool(getattr(self, "found_inf", False))}  # each verdict sends it as it is by then, and adds to it
+        with contextlib.ExitStack() as whole_model:
+            for group in self._across:
+                part = whole_model.enter_context(one_verdict(group))
+                part.alike(call, "All parts of the model must step with the same max_norm, and a scaler or none.")
+                part.judge(overflows, lambda found: overflows.update(*found))
             with one_verdict(self.group) as verdict:
                 if max_norm is not None and not max_norm >= 0:
                     raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
-                settings, edits = self._settings(), self._edits.edited()
+                by_parameter, edits = self._settings(), self._edits.edited()
+                if by_parameter.keys() - self.names.keys():
+                    raise ValueError("A parameter was put into param_groups by hand. Use add_param_group().")
+                settings = {self.names[parameter]: each for parameter, each in by_parameter.items()}
                 verdict.alike(
-                    (settings, call, self._shapes(), len(self.names)),
-                    "The ranks must step with the same shapes, parameter groups, learning rates and other settings, "
-                    "and the same max_norm. Does a scheduler follow each rank's own loss, or step on only some ranks?",
+                    (settings, call, len(self.names)),
+                    "The ranks must step with the same parameter groups, learning rates and other settings, and the "
+                    "same max_norm. Does a scheduler follow each rank's own loss, or step on only some ranks?",
                 )
-                overflows = verdict.share(bool(getattr(self, "found_inf", False)))
+                verdict.judge(overflows, lambda found: overflows.update(*found))
                 has_gradient = verdict.share([each.grad is not None for each in self.names])
                 gradient_edited = verdict.share([each in edits for each in self.names])
                 weight_edited = verdict.share([_state_of(each) != self._weight_states[each] for each in self.names])
@@ -241,16 +249,15 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                 names = [name for name, flags in zip(self._named, zip(*by_rank)) if any(flags)]
                 return {name: self._named[name] for name in names if name in settings}
 
-            used, overflow[0] = on_any_rank(has_gradient), any(overflows)
-            if not overflow[0]:
+            used = on_any_rank(has_gradient)
+            if not any(overflows):
                 self._require_equal_gradients(on_any_rank(gradient_edited), edits)
                 weights = {name: each for name, each in on_any_rank(weight_edited).items() if name in self._replicas}
                 if weights and (differing := differing_tensors(weights, self.group)):
-                    raise ValueError(
-                        f"{differing[0]} was changed outside the optimizer, and now differs between ranks."
-                    )
+                    raise ValueError(f"{differing[0]} was changed outside the optimizer, and differs between ranks.")
+                self._make_room_for(used)
                 self._note_weights(weights)
-        return {name: settings[name] for name in used}, overflow[0]
+        return {name: settings[name] for name in used}, any(overflows)
 
     def _require_equal_gradients(self, edited: dict[str, torch.Tensor], edits: dict[torch.Tensor, str]) -> None:
         """Any edit is right for gradients that were averaged before, by DDP for instance, and so are still equal."""
@@ -264,35 +271,21 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                 "before you change the gradients."
             )
 
-    def _settings(self) -> dict[str, Settings]:
-        found = {}
+    def _settings(self) -> dict[torch.Tensor, Settings]:
+        """Raises a ValueError for settings that are not valid."""
+        found: dict[torch.Tensor, Settings] = {}
         for group in self.param_groups:
-            _check_settings(group)
-            lr, beta1, beta2, eps, decay = map(
-                float, [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
-            )
-            for parameter in group["params"]:
-                if parameter not in self.names:
-                    raise ValueError("A parameter was put into param_groups by hand. Use add_param_group().")
-                found[self.names[parameter]] = Settings(lr, beta1, beta2, eps, decay, bool(group.get("maximize")))
+            numbers = [float(each) for each in (group["lr"], *group["betas"], group["eps"], group["weight_decay"])]
+            if not all(each >= 0 for each in numbers) or max(group["betas"]) >= 1:
+                raise ValueError("lr, eps and weight_decay must be at least 0, and betas from 0 to below 1.")
+            if group.get("amsgrad"):
+                raise ValueError("ShardedAdamW does not support amsgrad.")
+            lr, beta1, beta2, eps, decay = numbers
+            found |= dict.fromkeys(group["params"], Settings(lr, beta1, beta2, eps, decay, bool(group.get("maximize"))))
         return found
-
-    def _shapes(self) -> list[tuple[str, tuple[int, ...]]]:
-        """Those of the parameters that were resized. One that has moments may gain or lose rows, and nothing else."""
-        resized = [name for name, each in self._named.items() if each.shape != self._weight_states[each][1]]
-        shapes = [(name, tuple(numbers_of(self._named[name]).shape)) for name in resized]
-        for name, shape in shapes:
-            if self._slices.steps[name] and shape[1:] != self.layout[name][1:]:
-                raise ValueError(f"{name} now has shape {shape}, which its moments do not fit. Make a new optimizer.")
-        return shapes
 
     def _note_weights(self, names: Iterable[str]) -> None:
         self._weight_states |= {self._named[name]: _state_of(self._named[name]) for name in names}
-
-    def publish(self) -> None:
-        """All-gather the master weights into the model, in its own precision."""
-        self._slices.publish()
-        self._note_weights(self.layout)
 
     # The whole state
 
@@ -303,11 +296,8 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         The other ranks get None. `sliced=False` uses a plain gather, which needs room for a whole vector on the first
         rank's device.
         """
-        slices, shards, missed = self._export()
-        state: dict[str, Any] = {"step": self.steps}
-        state |= {part: whole_state.gather(slices, shard, sliced) for part, shard in shards.items()}
-        if missed:
-            state["missed"] = missed
+        slices, missed = self._export()
+        state = {"step": self.steps, **whole_state.gather(slices, sliced)} | ({"missed": missed} if missed else {})
         return state if rank_in(self.group) == 0 else None
 
     def scatter_state(self, state: Mapping[str, Any] | None, *, sliced: bool = True) -> None:
@@ -315,20 +305,16 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
         Raises a ValueError on all ranks, and changes nothing, if the names or shapes do not fit.
         """
-        is_root = rank_in(self.group) == 0
         with one_verdict(self.group) as call:
-            summaries: list[Any] = call.share(self._summarise(state) if is_root else None)
-        names, steps, missed = summaries[0]
-        shapes = {name: numbers_of(self._named[name]).shape for name in names}
-        fits = list(shapes.items()) == list(self.layout.items())
-        slices = self._slices if fits else self._new_slices(names)
-        for part, shard in slices.shards.items():
-            whole_state.scatter(slices, shard, state[part] if is_root and state else {}, sliced)
-        self._install(slices, steps, {name: steps - missed.get(name, 0) for name in names})
-        self.publish()
+            summaries: list[Any] = call.share(self._summarise(state) if rank_in(self.group) == 0 else None)
+        steps, steps_by_name = summaries[0]
+        shapes = [(name, numbers_of(self._named[name]).shape) for name in steps_by_name]
+        slices = self._slices if shapes == list(self.layout.items()) else self._new_slices(steps_by_name)
+        whole_state.scatter(slices, state or {}, sliced)
+        self._install(slices, steps, steps_by_name)
 
-    def _summarise(self, state: Mapping[str, Any] | None) -> tuple[list[str], int, dict[str, int]]:
-        """Check a gathered state, and return its names, its step and its missed steps."""
+    def _summarise(self, state: Mapping[str, Any] | None) -> tuple[int, dict[str, int]]:
+        """Check a gathered state, and return its count of steps, and each parameter's."""
         if state is None or {"step", *PARTS} - set(state):
             raise ValueError(f"The group's first rank must pass a state with step, {', '.join(PARTS)}.")
         names = list(dict.fromkeys([*self.layout, *state["master"]]))
@@ -338,40 +324,30 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             for name in [*wanted, *shapes]:
                 if shapes.get(name) != wanted.get(name):
                     raise ValueError(f"{part} of {name} is {shapes.get(name)}, but the model's {wanted.get(name)}.")
-        return names, int(state["step"]), dict(state.get("missed", {}))
+        return int(state["step"]), {name: int(state["step"]) - state.get("missed", {}).get(name, 0) for name in names}
 
-    def _export(self) -> tuple[Slices, dict[str, torch.Tensor], dict[str, int]]:
-        """The slices, their three parts as they are now, and the steps that parameters missed. Checkpoints use it too.
+    def _export(self) -> tuple[Slices, dict[str, int]]:
+        """The slices as they are now, and the steps that parameters missed. Checkpoints use this too.
 
         The master weights follow the model's in a copy, since averaged weights may have been swapped in for a moment.
         """
-        with one_verdict(self.group):
-            self._shapes()
         self._make_room_for([])
-        slices, master = self._slices, self.shards["master"].clone()
-        slices.follow(slices.flat_weights(self.layout), master)
-        missed = {name: self.steps - slices.steps[name] for name in self.layout if slices.steps[name] != self.steps}
-        return slices, slices.shards | {"master": master}, missed
+        slices = copy.copy(self._slices)
+        slices.shards = slices.shards | {"master": slices.shards["master"].clone()}
+        slices.follow(slices.flat_weights(self.layout), slices.shards["master"])
+        return slices, {name: missed for name in self.layout if (missed := self.steps - slices.steps[name])}
 
     def _install(self, slices: Slices, steps: int, steps_by_name: dict[str, int]) -> None:
-        """Replace the whole state, but not yet the model's weights. Checkpoints use this too."""
+        """Replace the whole state, and give the model the master weights. Checkpoints use this too."""
         self._slices, self.steps, slices.steps = slices, steps, Counter(steps_by_name)
+        slices.publish()
+        self._note_weights(self.layout)
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError("One rank has only a slice. Use gather_state() or save_checkpoint().")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         raise NotImplementedError("One rank has only a slice. Use scatter_state() or load_checkpoint().")
-
-
-def _check_settings(settings: Mapping[str, Any]) -> None:
-    beta1, beta2 = settings["betas"]
-    if not all(settings[name] >= 0 for name in ("lr", "eps", "weight_decay")) or not (
-        0 <= beta1 < 1 and 0 <= beta2 < 1
-    ):
-        raise ValueError("lr, eps and weight_decay must be at least 0, and betas from 0 to below 1.")
-    if settings.get("amsgrad"):
-        raise ValueError("ShardedAdamW does not support amsgrad.")
 
 
 def _state_of(parameter: torch.Tensor) -> tuple[int, torch.Size]:

@@ -1,7 +1,6 @@
 """Which ranks hold replicas of the tensors that ShardedAdamW is given, and which hold other parts of the model."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.exchange import exchange, one_verdict
 from samegrad.kernels._common.groups import Group, carries, device_of, is_sharded, local, rank_in, ranks_of, size_of
-from samegrad.kernels._common.ownership import Owners, stage_of
+from samegrad.kernels._common.ownership import Owners, Ownership, stage_of
 
 
 def data_parallel_group(parameters: list[torch.Tensor], group: Group) -> Group:
@@ -23,54 +22,22 @@ def data_parallel_group(parameters: list[torch.Tensor], group: Group) -> Group:
     return None if staged is None else staged.core.dp
 
 
-class ModelSplit:
+def groups_across(parameters: Iterable[Any], replicas: Group) -> list[Group]:
     """The groups over which pipeline and tensor parallelism have split the model. A norm or an overflow spans them."""
-
-    def __init__(self) -> None:
-        self._groups: dict[tuple[int, ...], Group] = {}
-        self._counts_here: dict[torch.Tensor, bool] = {}
-
-    @property
-    def groups(self) -> list[Group]:
-        return list(self._groups.values())
-
-    def add(self, parameter: Any, replicas: Group) -> None:
+    found: dict[Group, None] = {}
+    for parameter in parameters:
         if (stage := stage_of(parameter)) and (staged := stage.model()):
-            found = [staged.core.pp]
-        else:
-            found = parameter.device_mesh.get_all_groups() if is_sharded(parameter) else []
-        for group in found:
-            if size_of(group) > 1 and len(set(ranks_of(group)) & set(ranks_of(replicas))) == 1:
-                self._groups.setdefault(tuple(ranks_of(group)), group)
-        self._counts_here.clear()
-
-    def counts_here(self, parameter: torch.Tensor) -> bool:
-        """Of all the copies of a parameter in these groups, only one counts in a norm."""
-        if parameter not in self._counts_here:
-            own = Owners().of(parameter)
-            is_first = all(own.over(group) != "replicated" or rank_in(group) == 0 for group in self.groups)
-            self._counts_here[parameter] = own.stage.is_first_copy if own.stage else is_first
-        return self._counts_here[parameter]
-
-    @contextlib.contextmanager
-    def verdict(self, call: object) -> Iterator[list[bool]]:
-        """If the block raises, or sets the flag that it is given, it does so in all parts of the model."""
-        flag = [False]
-        with contextlib.ExitStack() as stack:
-            for group in self.groups:
-                stack.enter_context(_spreading(flag, call, group))
-            yield flag
+            found[staged.core.pp] = None
+        elif is_sharded(parameter):
+            found |= dict.fromkeys(parameter.device_mesh.get_all_groups())
+    by_ranks = {frozenset(ranks_of(group)): group for group in found if size_of(group) > 1}
+    return [group for ranks, group in by_ranks.items() if len(ranks.intersection(ranks_of(replicas))) == 1]
 
 
-@contextlib.contextmanager
-def _spreading(flag: list[bool], call: object, group: Group) -> Iterator[None]:
-    with one_verdict(group) as verdict:
-        yield
-        verdict.alike(
-            call, "All stages and tensor-parallel ranks must step with the same max_norm, and a scaler or none."
-        )
-        flags = verdict.share(flag[0])
-    flag[0] = any(flags)
+def counts_here(own: Ownership, across: list[Group]) -> bool:
+    """Of all the copies of a parameter in these groups, only one counts in a norm."""
+    is_first = all(own.over(group) != "replicated" or rank_in(group) == 0 for group in across)
+    return own.stage.is_first_copy if own.stage else is_first
 
 
 def require_replica(name: str, tensor: torch.Tensor, owners: Owners, group: Group) -> None:

@@ -40,11 +40,7 @@ def sliced_scatter(
     *,
     slice_bytes: int = SLICE_BYTES,
 ) -> None:
-    """As `dist.scatter`, but the tensors may lie on any device, and travel `slice_bytes` at a time.
-
-    `src` is a global rank. Only it passes a `scatter_list`, with one tensor of `tensor`'s shape and dtype for each rank
-    of `group`. Raises a ValueError on all ranks if the arguments do not fit, or differ between the ranks.
-    """
+    """The reverse of `sliced_gather`, as `dist.scatter` is of `dist.gather`. Only `src` passes a `scatter_list`."""
     _move(tensor, scatter_list, src, group, slice_bytes, to_root=False)
 
 
@@ -56,42 +52,32 @@ def _move(
     rank, parts = rank_in(group), list(parts) if parts is not None else []
     with one_verdict(group) as call:
         root = group_rank(root, group)
-        _check_arguments(own, parts, size_of(group) if rank == root else 0, slice_bytes)
+        if not isinstance(slice_bytes, int) or slice_bytes < own.element_size():
+            raise ValueError(f"slice_bytes must be a whole number that holds at least one element, not {slice_bytes}.")
+        if len(parts) != (expected := size_of(group) if rank == root else 0):
+            raise ValueError(f"Only the root passes a tensor for each rank: expected {expected}, got {len(parts)}.")
+        for part in parts:
+            if (part.shape, part.dtype) != (own.shape, own.dtype):
+                found = f"{part.dtype} {list(part.shape)}"
+                raise ValueError(f"The list must hold {own.dtype} {list(own.shape)}, like the tensor, not {found}.")
         call.alike(
             (own.shape, own.dtype, root, slice_bytes, to_root),
             "All ranks must make the same call, with the same shape, dtype, root and slice_bytes.",
         )
 
+    transfers = dict(enumerate(parts)) if rank == root else {root: own}
     if rank == root:
-        transfers = dict(enumerate(parts))
-        own_part = transfers.pop(root)
-        source, destination = (own, own_part) if to_root else (own_part, own)
+        source, destination = (own, transfers.pop(root)) if to_root else (transfers.pop(root), own)
         destination.copy_(source)
-        is_receiving = to_root
-    else:
-        transfers, is_receiving = {root: own}, not to_root
 
     limit = slice_bytes // own.element_size()
     staging = torch.empty(min(limit, own.numel()), dtype=own.dtype, device=device_of(group))
     for peer, tensor in transfers.items():
         for block in blocks(tensor, limit):
             window = staging[: block.numel()]
-            if is_receiving:
+            if (rank == root) == to_root:  # this rank receives
                 dist.recv(window.view(torch.uint8), group=group, group_src=peer)
                 block.copy_(window.view(block.shape))
             else:
                 window.view(block.shape).copy_(block)
                 dist.send(window.view(torch.uint8), group=group, group_dst=peer)
-
-
-def _check_arguments(own: torch.Tensor, parts: Sequence[torch.Tensor], expected_parts: int, slice_bytes: int) -> None:
-    if not isinstance(slice_bytes, int) or slice_bytes < own.element_size():
-        raise ValueError(f"slice_bytes must be a whole number that holds at least one element, not {slice_bytes}.")
-    if len(parts) != expected_parts:
-        raise ValueError(
-            f"The root passes a tensor for each rank, the others none: expected {expected_parts}, got {len(parts)}."
-        )
-    for part in parts:
-        if (part.shape, part.dtype) != (own.shape, own.dtype):
-            found = f"{part.dtype} {list(part.shape)}"
-            raise ValueError(f"The list must hold {own.dtype} {list(own.shape)}, like the tensor, not {found}.")

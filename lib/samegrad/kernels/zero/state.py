@@ -1,6 +1,7 @@
 """Moving AdamW's state: into a flat buffer of another layout, and to and from the group's first rank."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,21 +28,24 @@ def carry_over(old: Slices, new: Slices) -> None:
                     new.shards[part][target.in_stretch][first - target.in_parameter.start :][:count] = values
 
 
-def gather(slices: Slices, shard: torch.Tensor, sliced: bool) -> dict[str, torch.Tensor]:
-    """One part of the state by name, on the CPU of the group's first rank. The other ranks get nothing."""
-    rows, is_root = _rows(slices, sliced), slices.rank == 0
-    move = sliced_gather if sliced or slices.size == 1 else dist.gather
-    move(shard, list(rows) if is_root else None, ranks_of(slices.group)[0], slices.group)
-    return slices.buffer.split(rows.cpu().view(-1)) if is_root else {}
+def gather(slices: Slices, sliced: bool) -> dict[str, dict[str, torch.Tensor]]:
+    """Each part of the state by name, on the CPU of the group's first rank. The other ranks get nothing."""
+    state, move = {}, sliced_gather if sliced or slices.size == 1 else dist.gather
+    for part, shard in slices.shards.items():
+        rows = _rows(slices, sliced)
+        move(shard, list(rows) or None, ranks_of(slices.group)[0], slices.group)
+        rows = rows.cpu()
+        state[part] = slices.buffer.split(rows.view(-1)) if slices.rank == 0 else {}
+    return state
 
 
-def scatter(slices: Slices, shard: torch.Tensor, tensors: Mapping[str, torch.Tensor], sliced: bool) -> None:
-    """The reverse of `gather`. Only the first rank's `tensors` are read."""
-    rows, is_root = _rows(slices, sliced), slices.rank == 0
-    if is_root:
-        slices.buffer.read({name: tensor.reshape(-1) for name, tensor in tensors.items()}, 0, rows.view(-1))
-    move = sliced_scatter if sliced or slices.size == 1 else dist.scatter
-    move(shard, list(rows) if is_root else None, ranks_of(slices.group)[0], slices.group)
+def scatter(slices: Slices, state: Mapping[str, Any], sliced: bool) -> None:
+    """The reverse of `gather`. Only the first rank's `state` is read."""
+    rows, move = _rows(slices, sliced), sliced_scatter if sliced or slices.size == 1 else dist.scatter
+    for part, shard in slices.shards.items():
+        if slices.rank == 0:
+            slices.buffer.read({name: tensor.reshape(-1) for name, tensor in state[part].items()}, 0, rows.view(-1))
+        move(shard, list(rows) or None, ranks_of(slices.group)[0], slices.group)
 
 
 def _rows(slices: Slices, on_cpu: bool) -> torch.Tensor:
