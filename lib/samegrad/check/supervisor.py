@@ -9,7 +9,6 @@ import getpass
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,10 +21,11 @@ from pathlib import Path
 import psutil
 
 from samegrad._runtime import processes
+from samegrad._runtime.wire import free_port
 from samegrad.check import environment, referee, shell, watch
 from samegrad.check.files import audit
 from samegrad.check.files.keeper import Keeper, holds_copies
-from samegrad.check.probe.running.jobs import LOOPBACK, PARENT, Ending, Installation, Job
+from samegrad.check.probe.running.jobs import PARENT, Ending, Installation, Job
 from samegrad.check.records import RANKS
 from samegrad.check.store import Store
 
@@ -166,9 +166,7 @@ class Supervisor:
             job.environment.update(journal)
         starters = self._get_starters(job, ranks := _ranks_of(job))
         installation, *_ = (starter.describe(self._caller) for starter in starters)
-        with socket.create_server((LOOPBACK, 0)) as free:
-            port = free.getsockname()[1]
-        job = dataclasses.replace(job, cards=0 if job.device == "cpu" else installation.cards, port=port)
+        job = dataclasses.replace(job, cards=0 if job.device == "cpu" else installation.cards, port=free_port())
         with referee.watching(job) if job.guarded else contextlib.nullcontext() as table:
             for starter, own_ranks in starters.items():
                 starter.connection.send((job, own_ranks))

@@ -4,12 +4,14 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -32,6 +34,12 @@ _MOST_ELEMENTS_IN_SETUP = 1 << 22
 _SETS_REQUIRES_GRAD = ("requires_grad_", "set requires_grad")
 _ZEROES = ("zero_", "_foreach_zero_")
 _REGISTERS_HOOK = ("register_hook", "register_post_accumulate_grad_hook")
+# In older releases, these collectives do not call `__torch_function__`.
+_UNANNOUNCED = [
+    name
+    for name in ("send", "recv", "broadcast", "reduce", "gather", "scatter", "reduce_scatter", "all_to_all")
+    if "has_torch_function" not in inspect.unwrap(getattr(dist, name)).__code__.co_names
+]
 
 
 @dataclasses.dataclass
@@ -73,6 +81,7 @@ class Tracer(TorchFunctionMode):
                 (torch.autograd, "backward", self._backward),
                 (torch.autograd, "grad", self._grad),
                 (builtins, "__import__", self._calls.import_unwatched),
+                *((dist, name, self._call_collective) for name in _UNANNOUNCED),
             ):
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 wrap(owner, name, around)
@@ -119,6 +128,9 @@ class Tracer(TorchFunctionMode):
                         self._record(operation, args[0] if name in (GRAD, SET_GRAD) else None)
             return result
         return function(*args, **kwargs)
+
+    def _call_collective(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_function__(original, (), args, kwargs)
 
     def _traced_apply(self, original: Any) -> Any:
         """`original` is a class method. From torch 2.14 it is written in C, and has no plain function to call."""
