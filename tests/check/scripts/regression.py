@@ -35,7 +35,9 @@ if "markup" in words:
 if "manual" not in words and (world > 1 or "wrap_if_distributed" not in words):
     encoder, decoder = DistributedDataParallel(encoder), DistributedDataParallel(decoder)
 if "compile" in words:
-    encoder = torch.compile(encoder)
+    encoder = torch.compile(encoder, mode="max-autotune")
+    assert torch.compile(dynamic=False)(torch.sin)(offset).sum() == 0
+    assert all(name.startswith("_orig_mod.") for name in encoder.state_dict())
 first = torch.optim.Adam([*encoder.parameters(), offset], lr=0.1, fused="fused" in words)
 if "zero" in words:
     from torch.distributed.optim import ZeroRedundancyOptimizer

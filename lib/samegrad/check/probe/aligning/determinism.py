@@ -19,10 +19,13 @@ def make_repeatable(conditions: set[str]) -> None:
                 f"GradScaler started at {_LOSS_SCALE:g}, so that neither run skips steps that the other takes."
             )
 
-    def compile_nothing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def compile_nothing(original: Callable[..., Any], /, model: Any = None, **options: Any) -> Any:
+        """The compiler takes seconds to import. Only a module needs its wrapper, which shows in its state dict."""
         conditions.add("torch.compile was switched off on both sides.")
         torch.compiler.set_stance("force_eager")
-        return original(*args, **kwargs)
+        if model is None:  # a decorator with options
+            return torch.compile
+        return original(model, backend="eager") if isinstance(model, torch.nn.Module) else model
 
     torch_internals.keep_tf32_off(
         lambda: conditions.add("The script asks for TF32, or for less. Float32 kept all its digits on both sides.")

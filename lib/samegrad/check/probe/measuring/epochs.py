@@ -104,11 +104,14 @@ def _find_counter() -> _Counter | None:
 
 def _loop_variables(file: str, first_line: int, line: int) -> list[str]:
     """One for each loop around a line, outermost first. For a `while`, it is the first name in the condition."""
-    found = []
-    for node in ast.walk(_parse(file)):
-        if isinstance(node, ast.For | ast.While) and first_line <= node.lineno <= line <= (node.end_lineno or 0):
+    found, around = [], [_parse(file)]
+    for node in around:
+        if isinstance(node, ast.For | ast.While) and first_line <= node.lineno:
             head = ast.walk(node.target if isinstance(node, ast.For) else node.test)
             found.append(next((each.id for each in head if isinstance(each, ast.Name)), ""))
+        for child in ast.iter_child_nodes(node):
+            if getattr(child, "lineno", 0) <= line <= getattr(child, "end_lineno", line):
+                around.append(child)
     return found
 
 
