@@ -24,7 +24,7 @@ def write(store, run, gradient):
         "weights": {k: flags | {"label": k, "aliases": [], "shape": list(g.shape)} for k, g in gradient.items()},
         "updates": [{"optimizer": "torch.optim.SGD", "before": weights, "parameters": steps}],
         "progress": {"steps": 1, "enough_at": 1, "ended": False},
-        "layout": {"replicas": replicas, "guessed": [], "misfits": {}, "loaded": False},
+        "layout": {"replicas": replicas, "guessed": [], "misfits": {}, "loaded": False, "scales": {}},
         **{name: [] for name in ("dtypes", "reduction_dtypes", "conditions", "loaders", "dropout_states")},
         **{"draws": {}, "masks_redrawn": False},
     }

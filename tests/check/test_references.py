@@ -3,7 +3,7 @@
 import pytest
 import torch
 from running import check, failure
-from verdicts import assert_verdict
+from verdicts import assert_verdict, text_of
 
 from samegrad.check.probe.measuring import sketch
 
@@ -74,6 +74,45 @@ def test_what_that_alignment_cannot_reach_proves_nothing():
     assert_verdict(check(OWN_SHARDS, "{8/world} divisor_from_rows"), 2, "could not be aligned")
 
 
+PACKED = """
+    from torch.distributed.fsdp import fully_shard
+
+    def batches(length):
+        tokens = (torch.arange(500) + 500 * RANK).square() // 7 % 11
+        for part in tokens.split(length):
+            yield {"ids": part, "positions": torch.arange(length) % 8}, part.masked_fill(part == 3, -100)
+
+    class Model(nn.Embedding):
+        def forward(self, ids, mix):
+            return mix(super().forward(ids))
+
+    dist.init_process_group("nccl")
+    model, reader = fully_shard(Model(11, 11)), batches(int(sys.argv[1]))
+    model.set_gradient_divide_factor(1.0)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(3):
+        parts = [next(reader) for _ in range(int(sys.argv[2]))]
+        count = sum((labels >= 0).sum() for _, labels in parts)
+        if "own_count" not in sys.argv:
+            dist.all_reduce(count)
+        for batch, labels in parts:
+            documents = (batch["positions"] == 0).cumsum(0) * 11 + batch["ids"] % 2
+            logits = model(batch["ids"], (documents == documents[:, None]).tril().float().matmul)
+            chunks = zip(logits.chunk(2), labels.chunk(2))
+            (sum(nn.functional.cross_entropy(*chunk, reduction="sum") for chunk in chunks) / count).backward()
+        optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("args", "status"), [("32 {2/world}", 0), ("32 1", 0), ("{64/world} 1 own_count", 1)])
+def test_packed_tokens_from_a_ranks_own_stream_are_handed_over_before_masks_and_counts_are_made(args, status):
+    """The mask is no tensor when it enters the model. FSDP's sum without a division is an operation of NCCL's alone."""
+    report = check(PACKED, args, device="cpu")
+    assert_verdict(report, status, "calls next() for them")
+    assert "enter the model" not in text_of(report) and bool(report.runs[0].lead) == (args == "32 1"), report
+
+
 WIDE = """
     from torch.distributed.fsdp import fully_shard
 
@@ -100,7 +139,7 @@ WIDE = """
 @pytest.mark.slow
 @pytest.mark.parametrize(("args", "status"), [("", 0), ("fsdp", 0), ("one_element", 1), ("rate", 1)])
 def test_sketches_give_the_verdict_of_whole_tensors(args, status):
-    assert_verdict(check(WIDE, args, sketch=True), status, "compared by sketches")
+    assert_verdict(check(WIDE, args, sketch=True, steps=1 if status else None), status, "compared by sketches")
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 from synthetic import draw, verdict, write
 from verdicts import assert_verdict, check
 
+from samegrad.check.client import Client
 from samegrad.check.diagnosis.noise import Noise
 from samegrad.check.records import SINGLE
 from samegrad.check.store import Store
@@ -25,6 +26,14 @@ def test_a_difference_that_only_bfloat16_has_is_a_finding():
 def test_the_noise_is_measured_where_float32_cannot_be_had():
     assert_verdict(check("precision.py created"), 0, "7 parameters", "how far rounding in bfloat16 moves each gradient")
     assert_verdict(check("precision.py created mean_of_means very_uneven"), 1, "A mean of means")
+
+
+@pytest.mark.slow
+def test_a_script_that_refuses_float32_is_asked_once_and_stays_on_its_path_for_gpus(monkeypatch):
+    jobs, send = [], Client.send
+    monkeypatch.setattr(Client, "send", lambda client, job: jobs.append(job) or send(client, job))
+    assert_verdict(check("precision.py cast asserts", device="cpu"), 0, "how far rounding in bfloat16 moves")
+    assert sum("widen" in job.settings for job in jobs) == 1 and all(job.claimed_gpus for job in jobs)
 
 
 def test_each_parameter_is_held_to_its_own_noise(tmp_path):

@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from running import check, failure
 
 from samegrad.check.client import Client, keep_warm
 from samegrad.check.probe.emulating.devices import DeviceMap
+from samegrad.check.supervisor import _left_alone
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -116,6 +118,7 @@ def test_tf32_stays_off_and_the_cards_stay_hidden_whatever_the_script_sets():
         cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
         for request in (
             "pass",
+            "from samegrad.check.probe.measuring.precision import widen; widen()",
             "cuda.matmul.allow_tf32 = cudnn.allow_tf32 = True",
             "torch.set_float32_matmul_precision('medium')",
             "torch.backends.fp32_precision = 'tf32'",
@@ -132,6 +135,11 @@ def test_tf32_stays_off_and_the_cards_stay_hidden_whatever_the_script_sets():
     """
     report = check(body, device="cpu", nproc=1)
     assert report.ok and any("asks for TF32" in note for note in report.runs[0].notes), report
+
+
+def test_the_caches_of_gpu_compilers_are_left_alone():
+    job = SimpleNamespace(directory="/srv/p", program=SimpleNamespace(target="t.py"), environment={}, scratch="/s")
+    assert {str((Path.home() / name).resolve()) for name in (".triton", ".nv")} <= set(_left_alone(job))
 
 
 @pytest.mark.slow

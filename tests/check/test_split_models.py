@@ -34,11 +34,15 @@ def test_every_parameter_of_a_correct_split_is_compared(words, parameters):
     ],
 )
 def test_only_the_wrong_parameters_are_named(words, kind, wrong, cause):
-    report = check(f"split_model.py {words}", located=words in PLACES)
+    report = check(f"split_model.py {words}", located=words in PLACES, steps=1)
     if words in PLACES:
         assert_place(report, "backward", PLACES[words])
     assert [(finding.kind, set(finding.parameters)) for finding in report.findings] == [(kind, wrong)], report
     assert "batch size" not in str(report) and cause in report.runs[0].guesses[0].cause, report
+
+
+def test_a_scale_that_a_checkpoint_replaces_is_no_finding():
+    assert_verdict(check("split_model.py tensor loads_late", steps=1), 0, "6 parameters")
 
 
 def test_shards_whose_order_cannot_be_known_are_no_finding():

@@ -62,6 +62,7 @@ class Attempts:
     def __init__(self, request: Request, client: Client, scratch: Path) -> None:
         self._request, self._client, self._scratch = request, client, scratch
         self._error_with_gpus = ""  # once there is one, the script is told the truth about them
+        self._has_run = False  # once it has, a failure comes from an experiment, and not from that answer
         self._may_overlay = True
         self._spawning: set[tuple[int, int]] = set()  # the runs and world sizes at which the script starts its ranks
         self._stored_before: dict[int, set[Path]] = {}  # what the store held when each run was first attempted
@@ -127,7 +128,8 @@ class Attempts:
 
     def _compare(self, world_size: int, settings: Settings) -> str:
         failure, was_misled = self._run_both(world_size, settings)
-        if failure and was_misled and not self.unrestored:
+        self._has_run |= not failure
+        if failure and was_misled and not self._has_run and not self.unrestored:
             # A path for the CPU that joins no process group is one for a single process, and says nothing of the ranks.
             self._error_with_gpus = _gist(failure)
             if not self._run_both(world_size, settings, needs_group=world_size > 1)[0]:
@@ -142,7 +144,7 @@ class Attempts:
         rows, failure = global_batch.rows_of_first_step(store, SINGLE), ""
         for growth in global_batch.ways_to_grow(store, ranks):
             self._learnt[world_size]["growth"] = growth
-            if growth["in_loader"]:
+            if growth["at"] == "loader":
                 problem = _explain(*self._run_single(world_size, settings))
             else:
                 self._learnt[world_size]["inputs"] = True
@@ -205,6 +207,8 @@ class Attempts:
         asked: dict[str, Any] = {} if request.sketch is None else {"sketch": request.sketch}
         if request.epochs and settings["steps"] == request.steps:  # a further run may go only as far as the fault
             asked["epochs"] = request.epochs
+        if request.reference.target != request.programs[world_size].target:
+            asked["other_script"] = True
         environment = os.environ | program.variables
         if settings.get("alike"):
             environment.setdefault("PYTHONHASHSEED", "1")

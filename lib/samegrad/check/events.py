@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
-from samegrad.check.part_records import Sketches
+from samegrad.check.records import Sketches
 from samegrad.check.store import Store
 
 

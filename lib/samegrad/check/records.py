@@ -16,7 +16,7 @@ class Growth(TypedDict):
 
     rows: int  # in one rank's batch
     factor: int  # the number of ranks with rows of their own
-    in_loader: bool  # whether its DataLoaders take larger batches; otherwise it is given the ranks' inputs
+    at: Literal["loader", "next", "model"]  # its DataLoaders take larger batches, or it gets the ranks' there
 
 
 class Settings(TypedDict):
@@ -36,6 +36,7 @@ class Settings(TypedDict):
     epochs: NotRequired[int]  # to go past. Without it and `steps`, one if that is cheap.
     least_steps: NotRequired[int]  # in place of the default, where `steps` is None
     growth: NotRequired[Growth]
+    other_script: NotRequired[bool]  # whether the single process runs one, which may initialise its weights otherwise
     sketch: NotRequired[bool]  # whether large tensors are condensed; by default, in a large model
     resume: NotRequired[Literal["stopped", "resumed", "unbroken"]]  # which of the three runs of `--resume` this is
     skip_steps: NotRequired[int]  # of which no tensor is stored
@@ -52,6 +53,7 @@ class WeightInfo(TypedDict):
     trained: bool  # whether it ever needed a gradient while an optimizer held it, or was updated by hand
     used: bool  # whether any part of its model ever ran
     changes: bool  # whether its value ever changed
+    set_late: NotRequired[bool]  # whether it got its start value only after its optimizer was built
     has_gradient: bool  # whether it ever had one, even a zero one
 
 
@@ -74,6 +76,13 @@ class Update(TypedDict):
     optimizer: str  # the class's full name; empty for an update written by hand
     before: dict[str, str]  # parameters and buffers as the update found them
     parameters: dict[str, ParameterStep]
+
+
+class Sketches(TypedDict):
+    """What one backward adds to the gradients, before anything reduces or accumulates them."""
+
+    keys: list[str]  # of parameters
+    stored: str  # a matrix with a row for each key: see `probe/measuring/sketch.py`
 
 
 class LoaderPass(TypedDict):
@@ -129,6 +138,7 @@ class Layout(TypedDict):
     guessed: list[str]  # keys that were pieced together in rank order, because their values gave no clue
     misfits: dict[str, str]  # keys whose pieces do not fit together, with the reason
     loaded: bool  # whether the single process had other start weights of its own
+    scales: dict[str, float]  # the ranks' start values over those, in RMS, for divided weights where that is not 1
 
 
 class Progress(TypedDict):

@@ -17,6 +17,8 @@ dtype = torch.bfloat16 if words & {"cast", "created"} else torch.float32
 net = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 50)).to(dtype)
 if "created" in words:
     net[2].register_forward_hook(lambda *call: call[-1] @ torch.tensor(torch.eye(32).tolist(), dtype=dtype))
+if "asserts" in words:  # as a script for GPUs may
+    assert torch.cuda.device_count() and net[0].weight.dtype == torch.bfloat16
 model = DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 

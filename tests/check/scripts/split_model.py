@@ -83,7 +83,12 @@ if kind == "stages":
 else:
     ends = nn.Embedding(20, 6), nn.Linear(6, 20)
     model = nn.Sequential(ends[0], Gated() if kind == "tensor" else Experts(), ends[1])
+if "loads_late" in words:
+    saved = model[1].down.detach().clone()
+    model[1].down.data *= 100**world
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+if "loads_late" in words:
+    model[1].down.data.copy_(saved)
 
 for ids in batches:
     optimizer.zero_grad()

@@ -12,6 +12,7 @@ from samegrad.check.diagnosis.record import CodedFinding, name_ranks
 from samegrad.check.probe.aligning.joining import distinct_streams, in_turns, join_rows
 from samegrad.check.records import LoaderPass
 
+_MOST_STRANGERS = 0.25  # of the rows; a few checksums may differ by rounding alone
 _MOST_PADDING = 1.3  # by which a sequence may grow, so that it divides among the ranks
 
 
@@ -87,7 +88,7 @@ class Rows:
     @property
     def repeats(self) -> int:
         """How many more repeated rows the ranks have than the single process."""
-        if self.ranks_share_model:
+        if self.ranks_share_model or (self._are_tokens and not self.miscounted):
             return 0
         theirs, own = self._all_rows, self.single.rows
         return max(len(theirs) - len(set(theirs)) - (len(own) - len(set(own))), 0)
@@ -98,6 +99,16 @@ class Rows:
         if not self.have_the_same_widths or len(_widths(self.ranks)) > 1:
             return 0
         return (Counter(self._all_rows) - Counter(self.single.rows)).total()
+
+    @property
+    def are_others(self) -> bool:
+        """Whether the ranks have read other data than the single process."""
+        return self.strangers >= (1 if self._are_tokens else _MOST_STRANGERS * max(self.count, 1))
+
+    @property
+    def _are_tokens(self) -> bool:
+        """In a batch that is packed into one dimension, each token is a row. Other data then has many of the same."""
+        return _widths([self.single]) == {()} and len(set(self.single.rows)) < len(self.single.rows)
 
     @property
     def _all_rows(self) -> list[int]:

@@ -13,9 +13,8 @@ import torch
 
 from samegrad.check.diagnosis.activity import Activity
 from samegrad.check.diagnosis.pairing import Comparison, Step
-from samegrad.check.part_records import Sketches
 from samegrad.check.probe.measuring.sketch import WIDTH, sketch
-from samegrad.check.records import ParameterStep
+from samegrad.check.records import ParameterStep, Sketches
 
 _SPARE_NUMBERS = 3  # that a fit of several weights must have beyond them; with fewer, anything would fit
 Part = tuple[int, int]  # a rank, and which of its backward passes in the step, from 0

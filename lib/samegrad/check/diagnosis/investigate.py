@@ -1,12 +1,13 @@
 """Drives the comparisons for each world size. Where chance could explain a difference, it runs one more to find out."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 from samegrad.agreement.report import abbreviate_names
 from samegrad.check.diagnosis import randomness
 from samegrad.check.diagnosis.judge import Judgement, judge
-from samegrad.check.diagnosis.locate import locate, places_of_hang
+from samegrad.check.diagnosis.locate import Execute, locate, places_of_hang
 from samegrad.check.diagnosis.noise import Noise
 from samegrad.check.diagnosis.record import Fact
 from samegrad.check.diagnosis.report import CheckReport, conclude, unchecked_run
@@ -15,10 +16,8 @@ from samegrad.check.diagnosis.wrong_step import WrongStep
 from samegrad.check.records import RANKS, SINGLE, ProcessRecord, Settings
 from samegrad.check.store import Store
 
-Execute = Callable[[int, Settings], tuple[Store, str]]
 RepeatSingle = Callable[[Store, int, Settings], tuple[Store, str]]
 Compare = Callable[[int, Settings], Judgement]
-_MOST_STRANGERS = 0.25  # of the rows; a few checksums may differ by rounding alone
 _NO_TERM_IS_AT_FAULT = (
     *("parts_fit", "right_before_clipping", "reduction_missing", "rows_differ", "step_skipped", "nonfinite"),
     *("agrees_without_dropout", "agrees_when_alike", "agrees_in_float32"),
@@ -52,16 +51,17 @@ def investigate(
             return failed.with_run(where=places_of_hang(store))
         return judge(store, size, settings, tolerance, gradients_only, noise)
 
-    def compare(size: int, settings: Settings) -> Judgement:
-        first = compare_once(size, settings)
-        if tolerance is not None:
-            return first
-        experiments = Experiments(
+    @functools.cache
+    def experiments(size: int) -> Experiments:
+        return Experiments(
             compare=lambda settings: compare_once(size, settings),
             repeat_single=lambda store, settings: repeat_single(store, size, settings),
             judge=lambda store, settings, noise: judge(store, size, settings, None, gradients_only, noise),
         )
-        return settle_rounding(first, settings, experiments)
+
+    def compare(size: int, settings: Settings) -> Judgement:
+        first = compare_once(size, settings)
+        return first if tolerance is not None else settle_rounding(first, settings, experiments(size))
 
     settings = Settings(steps=steps, dropout=True, interleave=False, shared_draws=[], alike=False)
     runs = []
@@ -183,7 +183,7 @@ def _rows_are_aligned(wrong: WrongStep, interleave: bool) -> bool:
 
 def _why_not_aligned(wrong: WrongStep, settings: Settings) -> str:
     comparison, rows = wrong.comparison, wrong.rows
-    if rows.strangers >= _MOST_STRANGERS * max(rows.count, 1):
+    if rows.are_others:
         return (
             f"{rows.describe()} Read the rows through a DataLoader, or take each step's global batch first and then "
             "split it."

@@ -31,6 +31,7 @@ class Experiments:
     compare: Callable[[Settings], Judgement]  # both sides
     repeat_single: Callable[[Store, Settings], tuple[Store, str]]
     judge: Callable[[Store, Settings, Noise], Judgement]
+    may_widen: bool = True  # until the script has failed to run in float32
 
 
 def settle_rounding(first: Judgement, settings: Settings, experiments: Experiments) -> Judgement:
@@ -41,11 +42,13 @@ def settle_rounding(first: Judgement, settings: Settings, experiments: Experimen
     is_plain = first.wrong is not None and _is_plain_fault(first.wrong)
     is_open = not is_plain and (first.wrong is not None or (first.run.ok and not first.agrees_plainly))
     # In float32 the fits are far sharper, so a plain fault whose cause is unknown is repeated too.
-    if _can_be_widened(comparison) and (is_open or (is_plain and not first.has_cause)):
+    needs_fits = is_plain and not first.has_cause and first.wrong is not None and not first.wrong.rows.are_others
+    if experiments.may_widen and _can_be_widened(comparison) and (is_open or needs_fits):
         wide_settings: Settings = {**settings, "widen": True}
         wide = experiments.compare(wide_settings)
         if wide.run.compared and wide.comparison is not None and wide.comparison.dtype == torch.float32:
             return _with_both(first, settle_rounding(wide, wide_settings, experiments), settings, experiments)
+        experiments.may_widen = False
     return _with_measured_noise(first, Noise(), settings, experiments) if is_open else first
 
 

@@ -79,7 +79,7 @@ class Probe:
 
         # Alignment. A resumed run is held against the same ranks, which have to draw the same masks by themselves.
         self._tape = tape = Tape(store, rank, len(ranks), shared_only=job.world_size > 1)
-        self._follower = Follower(store, ranks, self._cannot_sketch) if ranks else None
+        self._follower = Follower(store, ranks, "other_script" not in settings, self._cannot_sketch) if ranks else None
         self._dropout = None if resume else Dropout(passes, settings["dropout"], conditions)
         self._draws = Draws(tape, rank, ranks, settings, passes, conditions)
         self._loaders = Loaders(tape, ranks, settings, passes, self._draws, self._epochs, conditions)
@@ -116,8 +116,7 @@ class Probe:
             path = store.path(job.run, f"trace{rank}")
             self._trace = StepTrace(path, step, passes, inventory, lambda: computation.loss_scale)
         if settings.get("inputs"):
-            factor = growth["factor"] if growth and not growth["in_loader"] else 1
-            self._inputs = Inputs(tape, stream, passes, factor, conditions)
+            self._inputs = Inputs(tape, stream, passes, growth, conditions)
             self._inputs.__enter__()  # for the rest of this process's life
 
         # A job that is started again has other seeds, unless it sets them.
@@ -129,7 +128,7 @@ class Probe:
         settings = job.settings
         if job.run == SINGLE:
             limit = None
-            if (growth := settings.get("growth")) and not growth["in_loader"]:  # its own epochs are longer
+            if (growth := settings.get("growth")) and growth["at"] != "loader":  # its own epochs are longer
                 ends = only(EpochEnd, read_events(self._store, RANKS))
                 limit = ends[0].step - 1 if ends else ranks[0]["progress"]["steps"]
             return SingleStopper(ranks, limit, lambda: self._halt(""))

@@ -31,12 +31,13 @@ def ways_to_grow(store: Store, ranks: list[ProcessRecord]) -> list[Growth]:
         rows, factor = len(loader["batches"][0]), len(distinct_streams(theirs))
         if any(each and len(each[0]) != rows for each in theirs):
             return []
-        ways.append(Growth(rows=rows, factor=factor, in_loader=True))
+        ways.append(Growth(rows=rows, factor=factor, at="loader"))
     else:
         rows, factor = own[0].row_count, len({tuple(row for one in each for row in one.rows) for each in fed})
         if any(each[0].width != own[0].width for each in fed):  # they may be parts of the same sequences
             return []
-    ways.append(Growth(rows=rows, factor=factor, in_loader=False))
+        ways.append(Growth(rows=rows, factor=factor, at="next"))
+    ways.append(Growth(rows=rows, factor=factor, at="model"))
     return ways if factor > 1 and (_are_replicas(single, ranks[0], factor) or _gathers_rows(store, own[0])) else []
 
 

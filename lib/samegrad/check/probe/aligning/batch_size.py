@@ -32,6 +32,6 @@ def install(tape: Tape, growth: Growth | None) -> None:
     if tape.is_recording or growth is not None:
         for name in ("__truediv__", "__itruediv__"):
             wrap(torch.Tensor, name, divide)
-    if not tape.is_recording and growth is not None and growth["in_loader"]:
+    if not tape.is_recording and growth is not None and growth["at"] == "loader":
         rows, factor = growth["rows"], growth["factor"]
         change_arguments(BatchSampler, "__init__", batch_size=lambda size: size * factor if size == rows else size)

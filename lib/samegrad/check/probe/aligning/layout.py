@@ -68,7 +68,7 @@ def find_layout(store: Store, own: dict[str, OwnWeight], ranks: list[ProcessReco
     for rank_key, target in sorted(_without_bystanders(_match_names(own, theirs, stored), theirs).items()):
         holders[target].append(rank_key)
 
-    layout = Layout(replicas={}, guessed=[], misfits={}, loaded=False)
+    layout = Layout(replicas={}, guessed=[], misfits={}, loaded=False, scales={})
     for key, weight in own.items():
         shape = list(weight.value.shape)
         if not holders[key]:
@@ -202,7 +202,9 @@ def _sharded_dim(shape: list[int], shards: Iterable[torch.Tensor]) -> int | None
 
 
 def _slice_hashes(value: torch.Tensor, dim: int) -> list[bytes]:
-    return [hashlib.sha1(raw_bytes(each)).digest() for each in value.movedim(dim, 0).contiguous().cpu()]
+    data, count = raw_bytes(value.movedim(dim, 0)), value.shape[dim]
+    width = len(data) // max(count, 1)
+    return [hashlib.sha1(data[index * width : (index + 1) * width]).digest() for index in range(count)]
 
 
 def _place_by_value(value: torch.Tensor, shards: dict[_RankKey, torch.Tensor]) -> list[Piece]:

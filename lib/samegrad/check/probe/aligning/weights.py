@@ -5,6 +5,7 @@ the updates can be compared closely, where Adam would otherwise blow up the roun
 The ranks themselves are never changed, so a divergence between them stays.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from samegrad.check.probe.measuring import sketch
 from samegrad.check.probe.measuring.inventory import Entry
 from samegrad.check.records import Layout, ParameterStep, Piece, ProcessRecord
 from samegrad.check.store import Store
+
+_FEWEST_VALUES, _STANDARD_ERRORS, _LEAST_CHANGE = 32, 6.0, 0.02  # that show two initialisations to differ in scale
 
 
 class History:
@@ -49,11 +52,23 @@ def pooled(gradients: list[torch.Tensor | None], like: torch.Tensor) -> torch.Te
     return min(total / len(gradients), total, key=lambda candidate: float(torch.dist(candidate, like.cpu())))
 
 
+def other_scale(theirs: torch.Tensor, own: torch.Tensor) -> float | None:
+    """The ratio of two random tensors' RMS, unless they may well have been drawn from one distribution."""
+    squares = [each.detach().cpu().double().square() for each in (theirs, own) if each.is_floating_point()]
+    if len(squares) < 2 or own.numel() < _FEWEST_VALUES or not all(0 < each.mean() < math.inf for each in squares):
+        return None
+    ratio = math.sqrt(squares[0].mean() / squares[1].mean())
+    error = math.hypot(*(float(each.std() / each.mean()) for each in squares)) / (2 * math.sqrt(own.numel()))
+    return ratio if abs(math.log(ratio)) > max(_STANDARD_ERRORS * error, _LEAST_CHANGE) else None
+
+
 class Follower:
-    def __init__(self, store: Store, ranks: list[ProcessRecord], cannot_sketch: Callable[[], Any]) -> None:
+    def __init__(
+        self, store: Store, ranks: list[ProcessRecord], is_same_script: bool, cannot_sketch: Callable[[], Any]
+    ) -> None:
         self._sketched, self._cannot_sketch = any(each.get("sketched") for each in ranks), cannot_sketch
-        self.layout = Layout(replicas={}, guessed=[], misfits={}, loaded=False)
-        self._store, self._ranks = store, ranks
+        self.layout = Layout(replicas={}, guessed=[], misfits={}, loaded=False, scales={})
+        self._store, self._ranks, self._is_same_script = store, ranks, is_same_script
         self._history = History(ranks)
         self._first_values = [start_values(record) for record in ranks]
 
@@ -64,7 +79,7 @@ class Follower:
         own = {entry.key: OwnWeight(value, entry.info["aliases"], entry in wanted) for entry, value in values.items()}
         earlier, self.layout = self.layout, find_layout(self._store, own, self._ranks)
         self.layout["guessed"] = sorted({*earlier["guessed"], *self.layout["guessed"]})  # once loaded, values agree
-        self.layout["loaded"] = earlier["loaded"]
+        self.layout["loaded"], self.layout["scales"] = earlier["loaded"], earlier["scales"]
         for entry, value in values.items():
             is_split = any(each[0]["dim"] is not None for each in self.layout["replicas"].get(entry.key, []))
             if self._sketched and is_split and sketch.is_large(value):
@@ -75,8 +90,17 @@ class Follower:
             if not entry.info["buffer"] and (replicas := self.layout["replicas"].get(entry.key)):
                 start = assemble(self._store, replicas[0], lambda p: self._first_values[p["rank"]][p["key"]])
                 if start is not None and not torch.equal(start.to(value.dtype), value.cpu()):
+                    self._note_scale(entry.key, start, value)
                     entry.weight.write(start)
                     self.layout["loaded"] = True
+
+    def _note_scale(self, key: str, theirs: torch.Tensor, own: torch.Tensor) -> None:
+        """Where a script sets a weight again after building its optimizer, `own` may be a value that it discards."""
+        replicas = self.layout["replicas"][key]
+        is_final = not any(self._ranks[each["rank"]]["weights"][each["key"]].get("set_late") for each in replicas[0])
+        is_divided = len(replicas) < len(self._ranks)
+        if self._is_same_script and is_divided and is_final and (scale := other_scale(theirs, own)):
+            self.layout["scales"][key] = scale
 
     def give_gradient(self, entry: Entry, count: int, own: str, scale: float) -> None:
         """`scale` is the loss scale that a fused optimizer has yet to divide out."""

@@ -1,5 +1,6 @@
 """Supplies what a script that was written for NCCL would miss on gloo."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,25 @@ _REDUCE_SCATTERS = ("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_s
 
 def install() -> None:
     wrap(dist.ProcessGroup, "alltoall", _all_to_all)
+    for name in ("all_reduce", *_REDUCE_SCATTERS):
+        if hasattr(dist, name):
+            wrap(dist, name, _multiply_then_sum)
     _give_futures()
+
+
+def _multiply_then_sum(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only NCCL has the operation PREMUL_SUM, which FSDP uses after `set_gradient_divide_factor`."""
+    op: Any = next((each for each in (*args, *kwargs.values()) if type(each) is dist.ReduceOp), None)
+    if op is None or op.op.name != "PREMUL_SUM":
+        return original(*args, **kwargs)
+    given, factor = inspect.signature(original).bind(*args, **kwargs).arguments, op.__getstate__()[1]
+    if "tensor" in given:
+        given["tensor"].mul_(factor)
+    elif "input" in given:
+        given["input"] = given["input"] * factor
+    else:
+        given["input_list"] = [each * factor for each in given["input_list"]]
+    return original(**given | {"op": dist.ReduceOp.SUM})
 
 
 def _all_to_all(

@@ -8,7 +8,6 @@ import torch
 
 from samegrad.check.events import Backward
 from samegrad.check.frameworks.dtensor import is_dtensor
-from samegrad.check.part_records import Sketches
 from samegrad.check.probe import torch_internals
 from samegrad.check.probe.measuring import terms
 from samegrad.check.probe.measuring.computing import Computation
@@ -16,6 +15,7 @@ from samegrad.check.probe.measuring.inventory import Inventory
 from samegrad.check.probe.measuring.passes import Passes
 from samegrad.check.probe.measuring.sketch import condense, sketch
 from samegrad.check.probe.measuring.storing import Storage
+from samegrad.check.records import Sketches
 from samegrad.check.store import Store
 
 _MOST_BACKWARDS = 128  # in one step, whose gradients are sketched

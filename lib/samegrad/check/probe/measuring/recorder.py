@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samegrad.check.frameworks.dtensor import is_dtensor, local_part, whole
+from samegrad.check.frameworks.plain import PlainWeight
 from samegrad.check.frameworks.protocol import Framework
 from samegrad.check.probe.aligning.weights import Follower
 from samegrad.check.probe.measuring import sketch
@@ -15,6 +16,7 @@ from samegrad.check.probe.measuring.inventory import Entry, Inventory
 from samegrad.check.probe.measuring.passes import Passes
 from samegrad.check.probe.measuring.storing import Storage
 from samegrad.check.records import ParameterStep, Update
+from samegrad.check.store import key_of
 
 _OPTIONS = ("lr", "weight_decay", "momentum", "betas", "eps")
 _PATIENCE = 20  # further steps of one optimizer, while another has yet to take its own
@@ -43,6 +45,7 @@ class Recorder:
         self._had_nonzero_gradient: set[Entry] = set()
         self._unclipped: dict[tuple[int, str], str] = {}
         self._norms_after_backward: dict[int, float] = {}
+        self._when_built: dict[int, str] = {}  # by id, a hash of each parameter as its optimizer found it
         self._backward_ran = False  # since the last update
         self._start_is_current = self._graph_was_built = False
         passes.before_model.append(self._before_model)
@@ -75,6 +78,11 @@ class Recorder:
         self._inventory.add_optimizer(optimizer)
         with self._passes.looking():
             self._load_start_weights([])
+            if self._follower is None and not self.updates:
+                for each in self._inventory.parameters_of(optimizer):
+                    if type(each) is torch.nn.Parameter:
+                        value = PlainWeight(each).read()
+                        self._when_built[id(each)] = "" if value is None else key_of(value)
         self._start_is_current = False
 
     def _before_model(self, model: torch.nn.Module, rows: torch.Tensor | None) -> None:
@@ -145,6 +153,7 @@ class Recorder:
                 self.start[entry.key] = self._storage.put(value, whole=True)
             content = found[entry.key].partition("-")[0]
             entry.first_value = entry.first_value or content
+            info["set_late"] = self._when_built.get(id(entry.weight.tensor), entry.first_value) != entry.first_value
             info["shape"] = value.shape
             info["changes"] |= content != entry.first_value
         return found
