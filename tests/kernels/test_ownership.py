@@ -162,4 +162,5 @@ del values
 @pytest.mark.slow
 def test_gloo_s_threads_let_go_of_their_tensors_before_the_interpreter_ends():
     ended = subprocess.run([sys.executable, "-c", ENDS_AFTER_A_COLLECTIVE], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout) == (0, "True\n"), ended.stderr
+    lines = [line for line in ended.stdout.splitlines() if not line.startswith("[Gloo]")]  # torch 2.10 prints those
+    assert (ended.returncode, lines) == (0, ["True"]), ended.stderr
