@@ -87,8 +87,6 @@ def fused_errors(dtype):
             output = attend(*leaves, lengths, window=window)
             results.append([output, *torch.autograd.grad(output, leaves, weights.to(kind))])
         found += [((got - want).norm() / want.norm()).nan_to_num(torch.inf).item() for got, want in zip(*results)]
-    fused = [
-        choose(weights.device, dtype, 32) for choose in (blockwise.fused_attention, attention.fused_packed_attention)
-    ]
+    fused = [choose(weights.device, dtype, 32) for choose in (ring.fused_attention, attention.fused_packed_attention)]
     capability = torch.cuda.get_device_capability() if device.type == "cuda" else None
     return max(found), [each is not None for each in fused], capability

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ring_steps import dense_attention
 from samegrad.kernels import ring_attention, ulysses_attention
-from samegrad.kernels.sequence import attention, blockwise, torch_internals
+from samegrad.kernels.sequence import attention, ring, torch_internals
 
 LENGTHS = [6, 0, 3]
 
@@ -15,7 +15,7 @@ LENGTHS = [6, 0, 3]
 @pytest.fixture(autouse=True)
 def first_use():
     def forget():
-        blockwise.fused_attention.cache_clear()
+        ring.fused_attention.cache_clear()
         attention.fused_packed_attention.cache_clear()
 
     forget()
@@ -47,16 +47,16 @@ class WithItsOwnSoftmax(torch_internals.CpuAttention):
 @pytest.mark.parametrize("broken", [InBaseTwo, WithItsOwnSoftmax])
 def test_the_ring_passes_over_a_kernel_that_is_missing_or_wrong(monkeypatch, broken):
     right = torch_internals.CpuAttention()
-    monkeypatch.setitem(blockwise.FUSED, "cpu", [*blockwise.FUSED["cuda"], broken(), right])
+    monkeypatch.setitem(torch_internals.FUSED, "cpu", [*torch_internals.FUSED["cuda"], broken(), right])
     with pytest.warns(UserWarning, match=f"{broken.__name__} is off by") as warned:
         assert_right(ring_attention)
         assert_right(ring_attention, window=2)
-    assert len(warned) == 1 and blockwise.fused_attention(torch.device("cpu"), torch.float64, 4) is right
+    assert len(warned) == 1 and ring.fused_attention(torch.device("cpu"), torch.float64, 4) is right
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_rounding_does_not_cost_the_ring_its_fused_kernel(dtype):
-    assert blockwise.fused_attention(torch.device("cpu"), dtype, 64) is blockwise.FUSED["cpu"][0]
+    assert ring.fused_attention(torch.device("cpu"), dtype, 64) is torch_internals.FUSED["cpu"][0]
 
 
 def test_a_counter_of_flops_does_not_see_the_trial():
@@ -84,7 +84,7 @@ def test_packed_documents_take_one_call_unless_it_is_missing_or_wrong(monkeypatc
 def test_the_calls_to_the_gpu_kernels_fit_their_signatures():
     """On the meta device torch checks the arguments and gives the shapes, but computes nothing."""
     query, key = (torch.empty(1, 2, tokens, 8, dtype=torch.float16, device="meta") for tokens in (37, 70))
-    for kernel in blockwise.FUSED["cuda"]:
+    for kernel in torch_internals.FUSED["cuda"]:
         output, log_sum = kernel.attend([query, key, key], False, 0.5)
         gradients = kernel.differentiate([query, query, key, key, output.float()], log_sum, False, 0.5)
         assert log_sum.shape == (1, 2, 37) and [each.shape for each in gradients] == [query.shape, key.shape, key.shape]

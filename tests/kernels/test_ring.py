@@ -27,7 +27,7 @@ def test_stale_keys_in_the_backward_are_noticed(pool):
         visitors, calls = ring._Ring.visitors, []
 
         def stale_the_second_time(self, own):
-            calls.append(None)
+            calls.extend([None] * (self.size > 1))  # a fused kernel's first use is tried on a ring of one rank
             return ((lane, owner, own[lane] if len(calls) == 2 else held) for lane, owner, held in visitors(self, own))
 
         with mock.patch.object(ring._Ring, "visitors", stale_the_second_time):
@@ -82,7 +82,10 @@ def test_a_zigzag_is_tensor_split_and_evens_out_the_work(ranks):
         parts = [part.tolist() for part in torch.arange(tokens).tensor_split(2 * ranks)]
         sizes = [len(parts[rank] + parts[-1 - rank]) for rank in range(ranks)]
         for rank in range(ranks):
-            assert [list(span) for span in spans_of(rank, sizes, True)] == [parts[rank], parts[-1 - rank]]
+            assert [list(range(span.start, span.stop)) for span in spans_of(rank, sizes, True)] == [
+                parts[rank],
+                parts[-1 - rank],
+            ]
     layout = RingLayout([8 * ranks], [8] * ranks, zigzag=True, causal=True, window=None)
     for turn in range(ranks):
         rounds = [layout.blocks(rank, (rank - turn) % ranks) for rank in range(ranks)]

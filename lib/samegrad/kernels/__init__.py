@@ -19,10 +19,9 @@ from samegrad.kernels.gradcache.step import gradcache_step
 from samegrad.kernels.gradcache.trimming import plan_chunks
 from samegrad.kernels.pipeline.llama import llama_layers
 from samegrad.kernels.replicas import check_replicas
-from samegrad.kernels.sequence.hf_attention import packed_logits
 from samegrad.kernels.sequence.packing import pack
 from samegrad.kernels.sequence.ring import ring_attention
-from samegrad.kernels.sequence.sft import sft_step
+from samegrad.kernels.sequence.sft import packed_logits, sft_step
 from samegrad.kernels.sequence.ulysses import ulysses_attention
 from samegrad.kernels.weights.broadcast import broadcast_weights
 from samegrad.kernels.zero.optimizer import ShardedAdamW

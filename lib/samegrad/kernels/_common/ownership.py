@@ -81,10 +81,11 @@ class Ownership:
         if layout != "replicated":
             raise ValueError(f"{self.name} is {layout} over these ranks (by {self.manager}), not replicated. {advice}")
 
-    def needs_average(self, group: Group) -> bool:
+    def needs_average(self, group: Group, advice: str = "") -> bool:
         """Whether a kernel must average the (local) gradient over `group`, because no wrapper does.
 
-        Raises a ValueError if a wrapper reduces it over other ranks, so that neither answer would be right.
+        Raises a ValueError if a wrapper reduces it over other ranks, so that neither answer would be right. A caller
+        that has no `group` argument of its own gives its `advice`.
         """
         members = set(ranks_of(group))
         axes = [axis for axis in self.managed_over if len(axis) > 1]
@@ -97,9 +98,10 @@ class Ownership:
         if axes_fill_group or self.mesh_ranks == members:
             return False
         spans = " and ".join(str(sorted(axis)) for axis in axes)
+        advice = advice or "Pass that group as `group`, or for tensor parallelism the data-parallel group."
         raise ValueError(
             f"{self.manager} reduces the gradient of {self.name} over ranks {spans}, but this call is over ranks "
-            f"{sorted(members)}. Pass that group as `group`, or for tensor parallelism the data-parallel group."
+            f"{sorted(members)}. {advice}"
         )
 
 

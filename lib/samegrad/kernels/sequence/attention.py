@@ -1,18 +1,62 @@
-"""Causal attention within the documents of a packed stream, in one process and in memory linear in its length."""
+"""Attention within the documents of a packed stream: the check of a call, and one process's part in linear memory."""
 
 import functools
-from collections.abc import Callable
+import numbers
 
 import torch
 import torch.nn.functional as F
 
-from samegrad.kernels._common.autocast import as_autocast_would
+from samegrad.kernels._common.autocast import as_autocast_would, autocast_dtype
+from samegrad.kernels._common.exchange import one_verdict
+from samegrad.kernels._common.groups import Group
 from samegrad.kernels.sequence import first_use
-from samegrad.kernels.sequence.torch_internals import precise, variable_length_attention
+from samegrad.kernels.sequence.torch_internals import variable_length_attention
 
 HEADS, TOKENS = 1, 2  # dimensions of a query, a key or a value: (1, heads, tokens, width)
 _QUERIES_AT_A_TIME = 512  # under a sliding window
 VARIABLE_LENGTH = {"cuda": variable_length_attention}
+
+
+def check_call(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lengths: list[int],
+    group: Group,
+    window: int | None,
+    options: object,
+    causal: bool = True,
+) -> list[int]:
+    """Raise a ValueError on all ranks unless they hold shards of one stream. Returns each rank's number of tokens."""
+    tensors = query, key, value
+    with one_verdict(group) as call:
+        shapes = ", ".join(str(tuple(each.shape)) for each in tensors)
+        if any(each.ndim != 4 or 0 in (len(each), each.shape[HEADS], each.shape[-1]) for each in tensors):
+            raise ValueError(f"The query, key and value must each be (1, heads, tokens, width). Got {shapes}.")
+        if key.shape[:3] != value.shape[:3] or (len(key), *key.shape[TOKENS:]) != (len(query), *query.shape[TOKENS:]):
+            raise ValueError(f"The key must have the query's tokens and width, and the value's heads. Got {shapes}.")
+        if query.shape[HEADS] % key.shape[HEADS]:
+            raise ValueError(f"{query.shape[HEADS]} query heads cannot share {key.shape[HEADS]} key-value heads.")
+        kinds = [f"{autocast_dtype(each)} on {each.device}" for each in tensors]
+        if len(set(kinds)) > 1 or not query.is_floating_point():
+            raise ValueError(f"The query, key and value must share a floating dtype and a device. Got {kinds}.")
+        if not all(isinstance(length, numbers.Integral) and length >= 0 for length in lengths):
+            raise ValueError(f"lengths must be a list of whole numbers of at least 0, not {lengths!r:.60}.")
+        if window is not None and (not isinstance(window, int) or window < 1 or not causal):
+            raise ValueError(f"window must be None or, in causal attention, a positive whole number, not {window!r}.")
+        layout = [(each.shape[:TOKENS], each.shape[-1], autocast_dtype(each)) for each in tensors]
+        call.alike(
+            [layout, list(map(int, lengths)), window, bool(causal), options],
+            "All ranks must pass the same lengths and options, and tensors of one kind. Only in a ring may their "
+            "numbers of tokens differ.",
+        )
+        backwards = call.share(torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+        shard_sizes = call.share(query.shape[TOKENS])
+    if len(set(backwards)) > 1:
+        raise ValueError(f"The tensors need no gradient on rank {backwards.index(False)}, but they do on others.")
+    if sum(shard_sizes) != sum(lengths):
+        raise ValueError(f"The ranks hold {shard_sizes} tokens, but the lengths add up to {sum(lengths)}.")
+    return shard_sizes
 
 
 def packed_attention(
@@ -34,21 +78,11 @@ def packed_attention(
 
 
 @functools.cache
-def fused_packed_attention(device: torch.device, dtype: torch.dtype, width: int) -> Callable[..., torch.Tensor] | None:
+def fused_packed_attention(device: torch.device, dtype: torch.dtype, width: int) -> first_use.Attention | None:
     """The device's variable-length attention, if it agrees with the plain path."""
-    if (fused := VARIABLE_LENGTH.get(device.type)) is None:
-        return None
-
-    def attempt(attend: Callable[..., torch.Tensor], grad: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        leaves, found = [(each if attend is fused else precise(each)).detach().requires_grad_() for each in inputs], []
-        for window in (None, 3):
-            output = attend(*leaves, [5, 1, 37], 0.7 / width**0.5, window)
-            found += [output, *torch.autograd.grad(output, leaves, grad.to(output))]
-        return found
-
-    shapes = [(1, heads, 43, width) for heads in (4, 4, 2, 2)]
-    ours, plain = (functools.partial(attempt, attend) for attend in (fused, _attend_by_document))
-    return fused if first_use.agrees("variable-length attention", ours, plain, shapes, device, dtype) else None
+    fused = VARIABLE_LENGTH.get(device.type)
+    is_fit = fused and first_use.agrees("variable-length attention", fused, _attend_by_document, device, dtype, width)
+    return fused if is_fit else None
 
 
 def _attend_by_document(
@@ -61,36 +95,25 @@ def _attend_by_document(
     dropout: float = 0.0,
 ) -> torch.Tensor:
     """One document at a time, so that no mask between documents is needed."""
-    if key.shape[HEADS] != query.shape[HEADS]:  # sdpa's own enable_gqa may fall back to a kernel with quadratic memory
-        key, value = (repeat_heads(each, query.shape[HEADS]) for each in (key, value))
+    # sdpa's own enable_gqa may fall back to a kernel with quadratic memory.
+    key, value = (repeat_heads(each, query.shape[HEADS]) for each in (key, value))
+    sdpa = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     window = min(window or max(lengths), max(lengths))
-    band = _band_mask(min(max(lengths) - window, _QUERIES_AT_A_TIME), window, query) if max(lengths) > window else None
-    outputs = []
-    for document in zip(*(each.split(lengths, dim=TOKENS) for each in (query, key, value))):
-        q, k, v = document
-        length = q.shape[TOKENS]
+    # In this additive mask, row i sees the columns from i to i + window - 1. The last of them is its own key.
+    most = min(max(lengths) - window, _QUERIES_AT_A_TIME)
+    hidden = query.new_full((most, window + most), -torch.inf)
+    band, outputs = hidden.tril(-1) + hidden.triu(window), []
+    for q, k, v in zip(*(each.split(lengths, dim=TOKENS) for each in (query, key, value))):
         # The first `window` tokens see all that came before them.
-        first_q, first_k, first_v = (
-            document if length <= window else [each.narrow(TOKENS, 0, window) for each in document]
-        )
-        outputs.append(F.scaled_dot_product_attention(first_q, first_k, first_v, None, dropout, True, scale=scale))
-        if band is None:
-            continue
+        outputs.append(sdpa(q[:, :, :window], k[:, :, :window], v[:, :, :window], is_causal=True))
         # Each later block of queries needs only its own keys, and the window - 1 keys before them.
-        for start in range(window, length, _QUERIES_AT_A_TIME):
-            queries = min(length - start, _QUERIES_AT_A_TIME)
-            keys, values = (each.narrow(TOKENS, start - window + 1, window - 1 + queries) for each in (k, v))
-            block, mask = q.narrow(TOKENS, start, queries), band[:queries, : window - 1 + queries]
-            outputs.append(F.scaled_dot_product_attention(block, keys, values, mask, dropout, scale=scale))
+        for start in range(window, q.shape[TOKENS], _QUERIES_AT_A_TIME):
+            stop = min(start + _QUERIES_AT_A_TIME, q.shape[TOKENS])
+            seen, mask = slice(start - window + 1, stop), band[: stop - start, : stop - start + window - 1]
+            outputs.append(sdpa(q[:, :, start:stop], k[:, :, seen], v[:, :, seen], mask))
     return torch.cat(outputs, dim=TOKENS)
 
 
 def repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-    """Give each of `heads` query heads its own copy of the key or value head that it shares."""
-    return tensor.repeat_interleave(heads // tensor.shape[HEADS], dim=HEADS)
-
-
-def _band_mask(queries: int, window: int, like: torch.Tensor) -> torch.Tensor:
-    """An additive mask in which row i sees the columns from i to i + window - 1. The last of them is its own key."""
-    hidden = like.new_full((queries, window - 1 + queries), -torch.inf)
-    return hidden.tril(-1) + hidden.triu(window)
+    """Give each of `heads` query heads its own copy of the key or value head that it shares, if it shares one."""
+    return tensor if tensor.shape[HEADS] == heads else tensor.repeat_interleave(heads // tensor.shape[HEADS], HEADS)

@@ -110,26 +110,23 @@ def pack(
     # All of these masks have the shape (rows, length).
     follows_token = F.pad(real, (1, 0))[:, :-1]
     starts = real & ~follows_token
-    if (row := _first_row(starts.sum(dim=1) > 1)) is not None:
-        raise ValueError(f"Row {row} has padding between its tokens. Pad on the left or on the right.")
+    _refuse_rows(starts.sum(dim=1) > 1, "Row {} has padding between its tokens. Pad on the left or on the right.")
     if position_ids is not None:
         steps = position_ids - position_ids.roll(1, dims=1)
-        if (row := _first_row((real & follows_token & (steps > 1)).any(dim=1))) is not None:
-            raise ValueError(
-                f"The position_ids of row {row} skip forward, which may or may not mean a new document. "
-                "They must count up by 1 within a document, and start again at the next."
-            )
+        _refuse_rows(
+            (real & follows_token & (steps > 1)).any(dim=1),
+            "The position_ids of row {} skip forward, which may or may not mean a new document. "
+            "They must count up by 1 within a document, and start again at the next.",
+        )
         starts |= real & (steps < 1)
     # Place i predicts label i + 1, as in transformers. That may be under the mask, as when padding is the end token.
-    next_labels = F.pad(
-        labels.masked_fill(starts if labels_are_given else starts | ~real, IGNORE), (0, 1), value=IGNORE
+    labels = labels.masked_fill(starts if labels_are_given else starts | ~real, IGNORE)
+    next_labels = F.pad(labels, (0, 1), value=IGNORE)[:, 1:]
+    _refuse_rows(
+        (~real & (next_labels != IGNORE)).any(dim=1),
+        "Row {} has a label that a padding token would have to predict, and packing removes the padding. "
+        "Set the labels of padding to -100, or the attention_mask to 1 on the tokens that you want to learn.",
     )
-    next_labels = next_labels[:, 1:]
-    if (row := _first_row((~real & (next_labels != IGNORE)).any(dim=1))) is not None:
-        raise ValueError(
-            f"Row {row} has a label that a padding token would have to predict, and packing removes the padding. "
-            "Set the labels of padding to -100, or the attention_mask to 1 on the tokens that you want to learn."
-        )
     kept = real
     if keep_padding:
         kept = torch.ones_like(real)
@@ -150,6 +147,6 @@ def pack(
     return Packed(input_ids.take(places)[None], positions[None], targets[None], lengths.tolist(), kept)
 
 
-def _first_row(flags: torch.Tensor) -> int | None:
-    rows = flags.nonzero()
-    return int(rows[0]) if len(rows) else None
+def _refuse_rows(flags: torch.Tensor, message: str) -> None:
+    if len(rows := flags.nonzero()):
+        raise ValueError(message.format(int(rows[0])))

@@ -1,6 +1,6 @@
 """Which tokens each rank of a ring holds, and which blocks of scores two ranks' tokens have in common."""
 
-import bisect
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,22 +11,8 @@ import torch
 from samegrad.kernels.sequence.attention import TOKENS
 
 
-def spans_of(rank: int, shard_sizes: list[int], zigzag: bool) -> list[range]:
-    """The places in the stream of a rank's tokens, in the order in which it holds them.
-
-    In a zigzag, the stream holds the first halves of the shards in rank order, and then their second halves in the
-    opposite order. A first half has the odd token.
-    """
-    if not zigzag:
-        start = sum(shard_sizes[:rank])
-        return [range(start, start + shard_sizes[rank])]
-    first_halves, second_halves = [size - size // 2 for size in shard_sizes], [size // 2 for size in shard_sizes]
-    start, stop = sum(first_halves[:rank]), sum(shard_sizes) - sum(second_halves[:rank])
-    return [range(start, start + first_halves[rank]), range(stop - second_halves[rank], stop)]
-
-
 class Run(NamedTuple):
-    """Consecutive tokens of one document on one rank."""
+    """Consecutive tokens on one rank."""
 
     start: int  # the first one's place in the stream
     stop: int
@@ -47,6 +33,18 @@ class Run(NamedTuple):
 
     def cut(self, most: int) -> Iterator["Run"]:
         return (self.between(start, start + most) for start in range(self.start, self.stop, most))
+
+
+def spans_of(rank: int, shard_sizes: list[int], zigzag: bool) -> list[Run]:
+    """The places in the stream of a rank's tokens, in the order in which it holds them.
+
+    In a zigzag, the stream holds the first halves of the shards in rank order, and then their second halves in the
+    opposite order. A first half has the odd token.
+    """
+    late = [size // 2 if zigzag else 0 for size in shard_sizes]
+    early = [size - half for size, half in zip(shard_sizes, late)]
+    start, stop = sum(early[:rank]), sum(shard_sizes) - sum(late[:rank])
+    return [Run(start, start + early[rank], 0), Run(stop - late[rank], stop, early[rank])]
 
 
 class Block(NamedTuple):
@@ -70,11 +68,8 @@ class RingLayout:
 
     def blocks(self, query_rank: int, key_rank: int) -> Iterator[Block]:
         """Every pair of a query on one rank and a key on the other that attends lies in exactly one of these."""
-        key_runs = self._runs_by_document(key_rank)
-        for document, query_runs in self._runs_by_document(query_rank).items():
-            for queries, keys in itertools.product(query_runs, key_runs.get(document, ())):
-                if block := self._visible_part(queries, keys):
-                    yield block
+        for query_runs, key_runs in zip(self._runs[query_rank], self._runs[key_rank]):
+            yield from filter(None, itertools.starmap(self._visible_part, itertools.product(query_runs, key_runs)))
 
     def tiles(self, block: Block, most: int) -> Iterator[Block]:
         """The block in parts of at most `most` queries and keys, without the parts that are wholly hidden."""
@@ -93,15 +88,11 @@ class RingLayout:
         queries = queries.between(keys.start, keys.stop - 1 + reach)
         return Block(queries, keys, keys.stop - 1 > queries.start, queries.stop - 1 - keys.start >= reach)
 
-    def _runs_by_document(self, rank: int) -> dict[int, list[Run]]:
-        ends = list(itertools.accumulate(self.lengths))
-        runs: dict[int, list[Run]] = {}
-        offset = 0
-        for span in spans_of(rank, self.shard_sizes, self.zigzag):
-            start = span.start
-            while start < span.stop:
-                document = bisect.bisect_right(ends, start)
-                run = Run(start, min(ends[document], span.stop), offset)
-                runs.setdefault(document, []).append(run)
-                start, offset = run.stop, offset + run.length
-        return runs
+    @functools.cached_property
+    def _runs(self) -> list[list[list[Run]]]:
+        """For each rank and each document, the runs that the rank holds of it."""
+        documents = list(itertools.pairwise([0, *itertools.accumulate(self.lengths)]))
+        held = [spans_of(rank, self.shard_sizes, self.zigzag) for rank in range(len(self.shard_sizes))]
+        return [
+            [[run for span in spans if (run := span.between(*each)).length] for each in documents] for spans in held
+        ]

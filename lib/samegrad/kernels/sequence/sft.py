@@ -1,8 +1,8 @@
-"""A supervised fine-tuning step on packed, sequence-parallel microbatches."""
+"""A transformers model on packed, sequence-parallel rows: its logits, and a step of supervised fine-tuning."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -11,14 +11,46 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common.autocast import outside_autocast
-from samegrad.kernels._common.exchange import digest, one_verdict
+from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, ranks_of, size_of
 from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels._common.partly_used import give_zeros_to_partly_used
 from samegrad.kernels.data_parallel.step import Candidate, ReplicatedStep
-from samegrad.kernels.sequence import hf_attention
 from samegrad.kernels.sequence.batches import pack_batch
+from samegrad.kernels.sequence.hf_attention import forward_shard, transformers_model_in
 from samegrad.kernels.sequence.packing import IGNORE, Packed
+from samegrad.kernels.sequence.torch_internals import precise
+from samegrad.kernels.sequence.trial import expect_ready
+
+
+def packed_logits(model: nn.Module, shard: Packed, group: Group = None) -> torch.Tensor:
+    """Run a transformers causal language model on this rank's part of a packed stream.
+
+    The first call tries the model on a few tokens against its own forward, and so does one after its layers, hooks or
+    mode have changed. It also switches the model to our attention for good, since activation checkpointing runs that
+    again in the backward. Called in the ordinary way, the model then uses sdpa.
+
+    Args:
+        model: The model, which DDP, FSDP or peft may wrap.
+        shard: `pack(...).shard(group)`, from the same batch on every rank of `group`. A shard that was made with
+            `zigzag=True` gets ring attention, and any other Ulysses.
+        group: The ranks that share the stream.
+
+    Returns:
+        The logits of the shard's tokens, (1, tokens / ranks, vocabulary).
+
+    Raises:
+        NotImplementedError: If packing would change what the model computes.
+        ValueError: On all ranks, if their shards are not parts of one stream, or their models are not replicas.
+    """
+    with one_verdict(group) as call:
+        tokens, size = shard.input_ids.shape[1], size_of(group)
+        if tokens * size != sum(shard.lengths):
+            raise ValueError(f"{tokens} tokens are not 1/{size} of {sum(shard.lengths)}. Pass pack(...).shard(group).")
+        call.alike(bool(shard.zigzag), "Only some ranks' shards were made with zigzag=True. All must be cut alike.")
+        call.alike(shard.lengths, "The ranks' documents differ in length. All ranks must pack the same batch.")
+        expect_ready(call, model, Owners(model), [shard], with_loss=False)
+    return forward_shard(model, shard, group)
 
 
 def sft_step(
@@ -57,84 +89,45 @@ def sft_step(
             raise ValueError(f"attention must be 'ulysses' or 'ring', not {attention!r}.")
         if not torch.is_grad_enabled():
             raise ValueError("sft_step computes gradients, so it cannot run under torch.no_grad().")
-        core, device = hf_attention.transformers_model_in(model), next(model.parameters()).device
-        _refuse_router_loss(core)
+        core, device = transformers_model_in(model), next(model.parameters()).device
         owners = Owners(model)
         replicated = _replicated_parameters(model, owners)
         arguments = inspect.signature(core.forward).parameters
         streams = [pack_batch(batch, arguments, device, keep_padding) for batch in microbatches]
-        for stream in streams:
-            hf_attention.require_known_tokens(model, stream, with_targets=True)
         shards = [stream.shard(sp_group, zigzag=attention == "ring") for stream in streams]
         contents = [(s.input_ids.tolist(), s.position_ids.tolist(), s.targets.tolist(), s.lengths) for s in streams]
         call.alike(attention, "All ranks must pass the same value for attention.")
-        call.judge((digest(ranks_of(sp_group)), digest(contents), len(streams)), _require_same_batches)
-        hf_attention.expect_same_model(call, model, owners)
-        dues = call.share(hf_attention.needs_trial(model, with_loss=True))
+        call.alike(len(streams), "Every rank needs the same number of microbatches.")
+        call.alike(contents, "The ranks of one sp_group must pass the same microbatches.", among=ranks_of(sp_group))
         targets = call.share(sum(int((shard.targets != IGNORE).sum()) for shard in shards))
-    if any(dues):
-        with one_verdict(None):
-            hf_attention.prepare(model, device, with_loss=True)
+        expect_ready(call, model, owners, streams, with_loss=True)
 
+    weight, losses = size_of(None) / max(sum(targets), 1), []  # the average will divide by the number of ranks
     with ReplicatedStep(None, model.modules(), [device]) as step:
         step.has_other_collectives = size_of(sp_group) > 1
         step.begin_average(replicated)
+        # DDP is kept from reducing, because it would wait in vain for a parameter that the last microbatch does not
+        # use. With a static graph its first backward ignores no_sync, so then it is passed by.
+        callee = model.module if isinstance(model, DistributedDataParallel) and model.static_graph else model
+        for module in callee.modules():
+            if isinstance(module, DistributedDataParallel):
+                step.while_running.enter_context(module.no_sync())
         with step.deferring_errors():
-            losses = _accumulate(model, shards, sp_group, size_of(None) / max(sum(targets), 1), scaler, step)
+            for shard in shards:
+                logits = precise(forward_shard(callee, shard, sp_group)[0])  # (tokens, vocabulary)
+                loss = F.cross_entropy(logits, shard.targets[0], reduction="sum") * weight  # of no targets 0, not NaN
+                give_zeros_to_partly_used(model, step.watch([loss]), None)
+                if shard is shards[-1]:
+                    step.before_last_backward([loss])
+                with outside_autocast(loss):
+                    (loss if scaler is None else scaler.scale(loss)).backward()
+                losses.append(loss.detach())
+            del logits, loss  # a leaf that the last forward made for itself must go with its graph
         step.finish(lambda: _replicated_outside(model, step))
+    terms = torch.stack(losses)
     if size_of(None) > 1:
-        dist.all_reduce(losses)
-    return losses / size_of(None)
-
-
-def _require_same_batches(by_rank: list[tuple[int, int, int]]) -> None:
-    groups, batches, counts = zip(*by_rank)
-    if len(set(zip(groups, batches))) > len(set(groups)):
-        raise ValueError("The ranks of one sp_group must pass the same microbatches: they split each between them.")
-    if len(set(counts)) > 1:
-        raise ValueError(f"Every rank needs the same number of microbatches, but they have {list(counts)}.")
-
-
-def _accumulate(
-    model: nn.Module,
-    shards: list[Packed],
-    sp_group: Group,
-    weight: float,
-    scaler: torch.amp.GradScaler | None,
-    step: ReplicatedStep,
-) -> torch.Tensor:
-    """Run each shard's forward and backward, and return their losses.
-
-    DDP is kept from reducing, because it would wait in vain for a parameter that the last microbatch does not use.
-    """
-    if isinstance(model, DistributedDataParallel) and model.static_graph:  # its first backward ignores no_sync
-        model = model.module
-    losses = []
-    for module in model.modules():
-        if isinstance(module, DistributedDataParallel):
-            step.while_running.enter_context(module.no_sync())
-    for shard in shards:
-        logits = hf_attention.forward_shard(model, shard, sp_group)[0]  # (tokens, vocabulary)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        loss = F.cross_entropy(logits, shard.targets[0], reduction="sum") * weight  # a sum of nothing is 0, not NaN
-        give_zeros_to_partly_used(model, step.watch([loss]), None)
-        if shard is shards[-1]:
-            step.before_last_backward([loss])
-        with outside_autocast(loss):
-            (loss if scaler is None else scaler.scale(loss)).backward()
-        losses.append(loss.detach())
-    return torch.stack(losses)
-
-
-def _refuse_router_loss(core: Any) -> None:
-    config = core.config.get_text_config()
-    coefficient = getattr(core, "router_aux_loss_coef", getattr(config, "router_aux_loss_coef", None))
-    if getattr(config, "output_router_logits", False) and coefficient:
-        raise NotImplementedError(
-            f"With output_router_logits=True, {type(core).__name__} adds its routers' auxiliary loss, which sft_step "
-            "does not support: it is not a sum over tokens, so its parts on ranks and microbatches do not add up to "
-            "the whole batch's. To train without it, set model.config.output_router_logits = False."
-        )
+        dist.all_reduce(terms)
+    return terms / size_of(None)
 
 
 def _replicated_parameters(model: nn.Module, owners: Owners) -> list[nn.Parameter]:
@@ -144,13 +137,7 @@ def _replicated_parameters(model: nn.Module, owners: Owners) -> list[nn.Paramete
         ownership = owners.of(parameter, name)
         if ownership.manager == "DTensor" and size_of(None) > 1:
             raise ValueError(f"{name} is a DTensor that FSDP2 does not manage. sft_step has no tensor parallelism.")
-        try:
-            needs_average = ownership.needs_average(None)
-        except ValueError:
-            raise ValueError(
-                f"{ownership.manager} does not reduce {name} over all {size_of(None)} ranks. "
-                "Wrap the model over dp and sp both."
-            ) from None
+        needs_average = ownership.needs_average(None, "Wrap the model over dp and sp both.")
         if parameter.requires_grad and (needs_average or ownership.manager == "DDP"):
             replicated.append(parameter)
     return replicated

@@ -6,6 +6,7 @@ the gradients of the query, the key and the value. Tensors are (rows, heads, tok
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +63,9 @@ class EfficientAttention:
         seed, wanted = torch.zeros((), dtype=torch.int64, device="cpu"), [True, True, True, False]
         backward = aten._scaled_dot_product_efficient_attention_backward
         return backward(*others, None, output, padded, seed, seed, 0.0, wanted, causal, scale=scale)[:3]
+
+
+FUSED: dict[str, list[Any]] = {"cpu": [CpuAttention()], "cuda": [FlashAttention(), EfficientAttention()]}
 
 
 def variable_length_attention(

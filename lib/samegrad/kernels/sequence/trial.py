@@ -1,9 +1,11 @@
-"""Tries a language model on a few tokens, to learn whether packing changes what it computes.
+"""Learns whether packing changes what a language model computes: from its settings, and by a trial on a few tokens.
 
 No list of families can be complete: one numbers its positions from 2, another ignores `position_ids`, and a hook or
 an adapter can mix tokens anywhere.
 """
 
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,48 +15,130 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
+from samegrad.kernels._common.autocast import autocast_dtype
+from samegrad.kernels._common.exchange import Verdict, one_verdict
+from samegrad.kernels._common.groups import size_of
+from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels._safety.closeness import tolerance
-from samegrad.kernels._safety.trial import Outcome, Trial
-from samegrad.kernels.sequence.packing import Packed, pack
-
-RunPacked = Callable[[nn.Module, Packed], torch.Tensor]  # gives the logits of a whole stream in this process
+from samegrad.kernels._safety.trial import Outcome, Trial, mode_of
+from samegrad.kernels.data_parallel import equality
+from samegrad.kernels.sequence import hf_attention
+from samegrad.kernels.sequence.hf_attention import unsupported
+from samegrad.kernels.sequence.packing import IGNORE, Packed, pack
 
 _TOKENS, _NEIGHBOUR = 8, 3  # the lengths of a trial's stream, and of the shorter of its two documents
 _ATTEMPTS = 3  # rounding can tip a router's choice of experts, but hardly on each of several inputs
 _OTHER_POSITIONS = "other logits than its own forward's when it is given position_ids that count from 0"
 _MIXES_DOCUMENTS = "logits that depend on a document's neighbours or on its place in the stream"
+# For each model, the modes in which it has passed its trial, and whether its loss was tried too.
+_passed: weakref.WeakKeyDictionary[nn.Module, set[tuple[int, bool]]] = weakref.WeakKeyDictionary()
 
 
-def unsupported(module: nn.Module, feature: str) -> NotImplementedError:
-    return NotImplementedError(f"{type(module).__name__} has {feature}, which packed attention does not support.")
+def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[Packed], with_loss: bool) -> None:
+    """Have the verdict raise unless the ranks hold replicas of a model that can take these streams. Ask this last.
+
+    If the model is new or has changed, the verdict tries it and switches it to our attention.
+    """
+    core, modules = hf_attention.transformers_model_in(model), list(model.modules())
+    has_fsdp = any(torch_internals.is_fsdp1(each) or torch_internals.is_fsdp2(each) for each in modules)
+    for feature, present in _unsupported_features(modules, core, with_loss).items():
+        if present:
+            raise unsupported(core, feature)
+    for stream in streams:
+        _require_known_tokens(core, stream, has_fsdp, with_loss)
+    layers = [(type(each).__name__, each.training and vars(each).get("gradient_checkpointing")) for each in modules]
+    learning = [] if has_fsdp else [parameter.requires_grad for parameter in model.parameters()]
+    call.alike(
+        [layers, learning, torch.is_grad_enabled(), autocast_dtype(next(model.parameters()))],
+        "The ranks' models differ in their layers, wrappers, frozen weights or activation checkpointing, or the ranks "
+        "in grad mode or autocast. They would make different collectives, so set these alike on all.",
+    )
+    equality.expect_equal(call, equality.weights_of(model, owners), owners)
+
+    def mode() -> tuple[int, bool]:
+        # A trial under FSDP needs ranks that a subgroup cannot ask, so only a change that all must share starts one.
+        return core.training if has_fsdp and size_of(call.group) < size_of(None) else mode_of(modules), with_loss
+
+    def try_unless_passed(passed_on_ranks: list[bool]) -> None:
+        if all(passed_on_ranks):
+            return
+        original = core.config._attn_implementation
+        try:
+            with one_verdict(call.group):
+                _switch_and_try(model, core, streams[0].input_ids.device, has_fsdp, with_loss)
+        except BaseException:
+            core.set_attn_implementation(original)
+            raise
+        _passed.setdefault(model, set()).add(mode())
+
+    is_switched = core.config._attn_implementation == hf_attention.IMPLEMENTATION
+    call.judge(is_switched and mode() in _passed.get(model, ()), try_unless_passed)
 
 
-def has_fsdp(model: nn.Module) -> bool:
-    return any(torch_internals.is_fsdp1(each) or torch_internals.is_fsdp2(each) for each in model.modules())
+def _require_known_tokens(core: Any, stream: Packed, has_fsdp: bool, with_targets: bool) -> None:
+    """An embedding's own error would reach only the rank that holds the token, and leave the others waiting."""
+    config, table = core.config.get_text_config(), core.get_input_embeddings()
+    rows = 0 if has_fsdp else len(getattr(table, "weight", ()))
+    vocabulary = max(config.vocab_size, getattr(table, "num_embeddings", 0), rows)
+    limits = {"token id": (stream.input_ids, vocabulary)}
+    if with_targets:
+        limits["label"] = stream.targets[stream.targets != IGNORE], vocabulary
+    if config.model_type in ("gpt2", "gpt_bigcode", "opt"):  # they learn a vector for each position
+        limits["position"] = stream.position_ids, config.max_position_embeddings
+    for name, (values, limit) in limits.items():
+        if len(outside := values[(values < 0) | (values >= limit)]):
+            raise ValueError(f"The batch has the {name} {int(outside[0])}, but the model knows only 0 to {limit - 1}.")
 
 
 @torch.no_grad()
-def try_model(model: nn.Module, core: Any, run_packed: RunPacked, device: torch.device, with_loss: bool) -> None:
+def _switch_and_try(model: nn.Module, core: Any, device: torch.device, has_fsdp: bool, with_loss: bool) -> None:
     """Raise a NotImplementedError unless each packed document gets the logits of the model's own forward.
 
     `core` is the transformers model inside `model`. `with_loss`, its own loss must also be the plain cross-entropy.
     """
+    hf_attention.switch(core)
     replicas = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
     bare = replicas[0].module if replicas and core in replicas[0].modules() else model
+    vocabulary, generator = core.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    low, high = vocabulary // 4 + 1, vocabulary * 3 // 4 + 1  # special tokens stand at the ends of a vocabulary
     findings = []
-    for seed in range(_ATTEMPTS):
+    for tokens in torch.randint(low, high, (_ATTEMPTS, 1, _TOKENS), generator=generator, device="cpu").to(device):
         with Trial(model.modules(), [device]) as trial:
-            _compare(trial, bare, core, run_packed, _draw_tokens(core, seed, device), with_loss)
+            _compare(trial, bare, core, tokens, with_loss)
         findings.append(trial.finding)
-        if trial.finding.outcome == Outcome.SAME and not has_fsdp(model):  # under FSDP, all ranks must go on alike
+        if trial.finding.outcome == Outcome.SAME and not has_fsdp:  # under FSDP, all ranks must go on alike
             break
     if all(finding.outcome != Outcome.SAME for finding in findings):
         raise unsupported(core, findings[0].cause)
 
 
-def _compare(
-    trial: Trial, model: nn.Module, core: Any, run_packed: RunPacked, tokens: torch.Tensor, with_loss: bool
-) -> None:
+def _unsupported_features(modules: list[nn.Module], core: Any, with_loss: bool) -> dict[str, object]:
+    """What a trial on a few tokens in one process might not show, and what deserves a more exact message."""
+    config = core.config.get_text_config()
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    rope = str(getattr(config, "rope_parameters", ""))
+    # A router's loss is not a sum over tokens, so its parts on ranks and microbatches do not add up to the batch's.
+    coefficient = getattr(core, "router_aux_loss_coef", getattr(config, "router_aux_loss_coef", None))
+    has_router_loss = with_loss and coefficient and getattr(config, "output_router_logits", False)
+    text_modules = list(core.get_decoder().modules())  # without a vision or audio tower
+    return {
+        f"layers of type {', '.join(sorted(other_layers))}": other_layers,
+        "chunked attention": getattr(config, "attention_chunk_size", None),
+        "soft-capped attention logits": getattr(config, "attn_logit_softcapping", None),
+        "attention that is not causal": core.config.is_encoder_decoder or not getattr(config, "is_causal", True),
+        "rotary angles that depend on the sequence's length": "dynamic" in rope or "longrope" in rope,
+        "a temperature that depends on a token's place in its row": getattr(config, "attn_temperature_tuning", None),
+        "convolutions along the sequence": any(isinstance(module, nn.Conv1d) for module in text_modules),
+        "BatchNorm in training mode": any(isinstance(m, torch_internals.BatchNorm) and m.training for m in modules),
+        "layers that are skipped at random (layerdrop)": core.training and getattr(config, "layerdrop", None),
+        "a learned prompt before each row": any("prompt_encoder" in dict(m.named_children()) for m in modules),
+        "an auxiliary loss (to train without it, set config.output_router_logits = False)": has_router_loss,
+        "an attention of its own": not (core._supports_attention_backend and core._supports_sdpa),
+        "no position_ids argument": "position_ids" not in inspect.signature(core.forward).parameters,
+    }
+
+
+def _compare(trial: Trial, model: nn.Module, core: Any, tokens: torch.Tensor, with_loss: bool) -> None:
     """Each comparison is between forwards of the same shape, so that they usually agree to the last bit."""
 
     def run(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -67,7 +151,8 @@ def _compare(
 
     def logits_of(*documents: torch.Tensor) -> torch.Tensor:
         positions = torch.cat([torch.arange(document.shape[1], device=tokens.device) for document in documents])
-        return run(run_packed, model, pack(torch.cat(documents, dim=1), position_ids=positions[None]))
+        stream = pack(torch.cat(documents, dim=1), position_ids=positions[None])
+        return run(hf_attention.forward_shard, model, stream, None)
 
     def expect_same(found: torch.Tensor, expected: torch.Tensor, cause: str) -> None:
         # A model may hide some tokens with -inf, and its logits may share a large offset that says nothing.
@@ -99,11 +184,3 @@ def _compare(
                 f"is {plain:.6g}, so it has an auxiliary loss or a loss of its own. sft_step computes only the "
                 "cross-entropy. Turn the other terms off, or compute your loss from packed_logits."
             )
-
-
-def _draw_tokens(core: Any, seed: int, device: torch.device) -> torch.Tensor:
-    vocabulary = core.config.get_text_config().vocab_size
-    low, high = vocabulary // 4 + 1, vocabulary * 3 // 4 + 1  # special tokens stand at the ends of a vocabulary
-    return torch.randint(low, high, (1, _TOKENS), generator=torch.Generator().manual_seed(seed), device="cpu").to(
-        device
-    )
