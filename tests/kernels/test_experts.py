@@ -40,7 +40,7 @@ def test_random_batches_equal_the_dense_mixture(sized_pool, ep):
 @on_four_ranks
 def test_experts_gradients_that_are_too_large_are_noticed(sized_pool):
     def broken():
-        with mock.patch.object(weights._ShareOfGradient, "backward", lambda ctx, grad: (grad, None)):
+        with mock.patch.object(weights, "_with_share_of_gradient", lambda weight, ranks: weight):
             return expert_steps.largest_error(2, range(12, 16))
 
     assert min(sized_pool.run(broken)) > 0.1

@@ -14,6 +14,8 @@ from samegrad.kernels.data_parallel import equality
 from samegrad.kernels.data_parallel.core import reduce_gradients
 from samegrad.kernels.experts.layer import MixtureOfExperts
 
+_WRONG_RANKS = "It is wrapped over the wrong ranks: average the experts over dp, and all else over dp and ep both."
+
 
 @torch.no_grad()
 def reduce_moe_gradients(
@@ -46,11 +48,19 @@ def reduce_moe_gradients(
             raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
         if scaler is not None and optimizer is None:
             raise ValueError("With scaler=, pass optimizer= too: a GradScaler keeps its findings by optimizer.")
-        replicas = _replicas_of_experts(model)
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        if not (layers := [module for module in modules if isinstance(module, MixtureOfExperts)]):
+            raise ValueError("Pass a module that contains a MixtureOfExperts. For others, use all_reduce_gradients.")
+        # A weight that is divided by expert has its replicas along dp, and every other parameter on all ranks.
+        divided = [layer for layer in layers if layer.experts.ranks > 1]
+        replicas = {each: layer.mesh.get_group("dp") for layer in divided for each in layer.experts.parameters()}
         owners = Owners(model, accept_experts=True)
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad and _needs_average(name, parameter, owners, replicas):
-                to_average.setdefault(replicas.get(parameter), []).append(owners.gradient_holder(parameter))
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            ownership, group = owners.of(parameter), replicas.get(parameter)
+            if ownership.manager == "FSDP1" or (ownership.manager == "DTensor" and group is None):
+                raise ValueError(f"{ownership.name} is sharded by FSDP1 or tensor parallelism, which is not supported.")
+            if ownership.needs_average(group, _WRONG_RANKS):
+                to_average.setdefault(group, []).append(owners.gradient_holder(parameter))
         shapes = [[(each.shape, each.dtype) for each in tensors] for tensors in to_average.values()]
         call.alike(
             [shapes, max_norm and float(max_norm), scaler is None],
@@ -61,32 +71,12 @@ def reduce_moe_gradients(
         reduce_gradients(tensors, group)
     if scaler is not None and optimizer is not None and scaler.is_enabled():
         _unscale(scaler, optimizer)
-    return None if max_norm is None else _clip([each for each in named.values() if each.requires_grad], max_norm)
-
-
-def _replicas_of_experts(model: nn.Module) -> dict[torch.Tensor, Group]:
-    """The dp group of each weight that is divided by expert. All other parameters have their replicas on all ranks."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    layers = [module for module in modules if isinstance(module, MixtureOfExperts)]
-    if not layers:
-        raise ValueError("Pass a module that contains a MixtureOfExperts. For other models, use all_reduce_gradients.")
-    divided = [layer for layer in layers if layer.experts.ranks > 1]
-    return {parameter: layer.mesh.get_group("dp") for layer in divided for parameter in layer.experts.parameters()}
-
-
-def _needs_average(name: str, parameter: torch.Tensor, owners: Owners, replicas: dict[torch.Tensor, Group]) -> bool:
-    ownership = owners.of(parameter, name)
-    if ownership.manager == "FSDP1" or (ownership.manager == "DTensor" and parameter not in replicas):
-        raise ValueError(f"{name} is sharded by FSDP1 or by tensor parallelism, which is not supported here.")
-    try:
-        return ownership.needs_average(replicas.get(parameter))
-    except ValueError:
-        if not ownership.managed_over:
-            raise
-        raise ValueError(
-            f"{ownership.manager} averages {name} over the wrong ranks. Experts must be averaged over dp, and "
-            "all other parameters over dp and ep both."
-        ) from None
+    if max_norm is None:
+        return None
+    norm = _norm(trained := [each for each in named.values() if each.requires_grad])
+    if max_norm != math.inf:
+        nn.utils.clip_grads_with_norm_(trained, max_norm, norm, foreach=False)
+    return norm
 
 
 def _unscale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
@@ -104,29 +94,16 @@ def _unscale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> 
         optimizer.param_groups = groups
 
 
-def _clip(parameters: list[torch.Tensor], max_norm: float) -> torch.Tensor:
-    """The formula is that of torch's `clip_grad_norm_`."""
-    norm = _norm(parameters)
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for parameter in parameters:
-        if parameter.grad is not None and max_norm != math.inf:
-            local(parameter.grad).mul_(factor)
-    return norm
-
-
-def _norm(parameters: list[torch.Tensor]) -> torch.Tensor:
+def _norm(parameters: list[Any]) -> torch.Tensor:
     squares = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else None)
     for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
         values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
         norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-        squares += norm.double().square() / _copies_of(gradient)
+        placements = gradient.placements if is_sharded(gradient) else ()
+        parts = [gradient.device_mesh.size(axis) for axis, each in enumerate(placements) if not each.is_replicate()]
+        squares += norm.double().square() / (
+            size_of(None) // math.prod(parts)
+        )  # so many ranks hold each of its numbers
     if size_of(None) > 1:
         dist.all_reduce(squares)
     return squares.sqrt()
-
-
-def _copies_of(gradient: Any) -> int:
-    """How many ranks hold each of its numbers."""
-    placements = gradient.placements if is_sharded(gradient) else ()
-    parts = [gradient.device_mesh.size(axis) for axis, each in enumerate(placements) if not each.is_replicate()]
-    return size_of(None) // math.prod(parts)

@@ -9,9 +9,9 @@ from torch import nn
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import digest, one_verdict
-from samegrad.kernels._common.groups import Group, is_sharded, rank_in, ranks_of, size_of
+from samegrad.kernels._common.groups import is_sharded, rank_in, ranks_of, size_of
 from samegrad.kernels._common.ownership import fingerprint, stage_group_of
-from samegrad.kernels.experts.dispatch import Dispatch
+from samegrad.kernels.experts.dispatch import dispatch
 from samegrad.kernels.experts.weights import Experts, draw_weight
 
 _OTHER_CALLS = (
@@ -89,8 +89,11 @@ class MixtureOfExperts(nn.Module):
         if self.normalize:
             gates = gates / gates.sum(dim=-1, keepdim=True)
 
-        dispatch = self._dispatch(choices, counts, group)
-        results = dispatch.back(self.experts(dispatch.there(rows), dispatch.load))  # (tokens, top_k, width)
+        if self.experts.ranks == 1:
+            results = dispatch(self.experts, rows, choices, counts[[rank_in(group)]], 0, None)  # (tokens, top_k, width)
+        else:
+            ep = self.mesh.get_group("ep")
+            results = dispatch(self.experts, rows, choices, counts[ranks_of(ep)], rank_in(ep), ep)
         weighted = (results * gates[..., None]).view(*tokens.shape[:-1], self.top_k, self.width)
         output = weighted.sum(dim=-2).to(results.dtype)
 
@@ -126,12 +129,6 @@ class MixtureOfExperts(nn.Module):
                 )
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (tokens, *self.parameters())]
         return self._settings, trained, tokens.dtype, autocast
-
-    def _dispatch(self, choices: torch.Tensor, counts: torch.Tensor, group: Group) -> Dispatch:
-        if self.experts.ranks == 1:
-            return Dispatch(choices, counts[[rank_in(group)]], 0, None)
-        ep = self.mesh.get_group("ep")
-        return Dispatch(choices, counts[ranks_of(ep)], rank_in(ep), ep)
 
 
 def _check_arguments(sizes: dict[str, int], mesh: Any, normalize: bool) -> None:

@@ -40,17 +40,12 @@ class Experts(nn.Module):
 
                 stack = DTensor.from_local(stack, ep_mesh, [Shard(0)])
             self.register_parameter(name, nn.Parameter(stack))
-        self._mark()
-
-    def _mark(self) -> None:
-        for parameter in self.parameters():
-            if is_sharded(parameter):
-                mark_as_expert(parameter)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Experts":
-        """`to()` and its relatives drop a DTensor's attributes."""
+        """`to()` and its relatives drop a DTensor's attributes. The layer's own first `to()` sets the marks."""
         super()._apply(fn, recurse)
-        self._mark()
+        for parameter in filter(is_sharded, self.parameters()):
+            mark_as_expert(parameter)
         return self
 
     def forward(self, rows: torch.Tensor, load: list[int]) -> torch.Tensor:
@@ -58,7 +53,7 @@ class Experts(nn.Module):
 
         An expert without rows runs too. That keeps this rank in the graph, whose backward the others will wait for.
         """
-        stacks = [_ShareOfGradient.apply(local(each), self.ranks) for each in (self.gate, self.up, self.down)]
+        stacks = [_with_share_of_gradient(local(each), self.ranks) for each in (self.gate, self.up, self.down)]
         results = [
             F.linear(F.silu(F.linear(own_rows, gate)) * F.linear(own_rows, up), down)
             for own_rows, gate, up, down in zip(rows.split(load), *stacks, strict=True)
@@ -66,18 +61,13 @@ class Experts(nn.Module):
         return torch.cat(results)
 
 
-class _ShareOfGradient(torch.autograd.Function):
-    """Divides the gradient by the ep size.
+def _with_share_of_gradient(weight: torch.Tensor, ranks: int) -> torch.Tensor:
+    """A view whose gradient is divided by the ep size.
 
     The all-to-all's backward has *summed* the gradients of the ep group's losses in each expert, where every other
     parameter gets their mean. The gradient of the tokens is not divided, since it returns to the rank of its loss.
     """
-
-    @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor, ranks: int) -> torch.Tensor:
-        ctx.ranks = ranks
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad / ctx.ranks, None
+    view = weight.view_as(weight)
+    if view.grad_fn is not None and ranks > 1:
+        view.register_hook(lambda gradient: gradient / ranks)
+    return view
