@@ -8,7 +8,7 @@ import torch
 
 from samegrad.kernels.replicas import hash_tensor
 from samegrad.kernels.weights.core import Entry, Weight, objections
-from samegrad.kernels.weights.manifest import weights_of
+from samegrad.kernels.weights.naming import weights_of
 from samegrad.kernels.weights.shards import assign
 from samegrad.serving.errors import EngineError
 from samegrad.serving.generation import Version

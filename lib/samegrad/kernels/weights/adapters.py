@@ -5,18 +5,20 @@ its weights back in bf16. LoRA is from Hu et al., "LoRA: Low-Rank Adaptation of 
 """
 
 import operator
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.torch_internals import pytree, unwrap
 from samegrad.kernels._safety.closeness import relative_difference, tolerance, without_tf32
+from samegrad.kernels.weights.core import Weight
 from samegrad.kernels.weights.shards import gather
 from samegrad.kernels.weights.torch_internals import bare_copy, is_a, own_tensors
 
+_OF_PEFT = ("BaseTunerLayer", "AuxiliaryTrainingWrapper", "PeftModel")
 _MERGE_IN_THEIR_FORWARD = ("ParamWrapper", "MultiheadAttention")  # so there is nothing to compare the merge with
 # Attributes that do not change a layer's function, or whose effect is all in `scaling`.
 _IRRELEVANT = {"training", "kwargs", "ephemeral_gpu_offload", "lora_alpha", "use_rslora"}
@@ -26,12 +28,8 @@ def is_adapter_layer(module: nn.Module) -> bool:
     return is_a(module, "BaseTunerLayer")
 
 
-def _belongs_to_peft(module: nn.Module) -> bool:
-    return is_a(module, "BaseTunerLayer", "AuxiliaryTrainingWrapper", "PeftModel")
-
-
 def has_adapters(model: nn.Module) -> bool:
-    return any(_belongs_to_peft(module) for module in model.modules())
+    return any(is_a(module, *_OF_PEFT) for module in model.modules())
 
 
 def module_in_use(module: Any) -> nn.Module | None:
@@ -49,17 +47,13 @@ def module_in_use(module: Any) -> nn.Module | None:
     return None
 
 
-def _nested_layers(layer: Any) -> list[Any]:
+def nested_layers(layer: Any) -> list[Any]:
     """The adapter layers that wrap one another, outermost first, and last the layer that they adapt."""
     layer = unwrap(layer)
-    return [layer, *_nested_layers(layer.base_layer)] if is_adapter_layer(layer) else [layer]
+    return [layer, *nested_layers(layer.base_layer)] if is_adapter_layer(layer) else [layer]
 
 
-def adapted_layer(layer: nn.Module) -> nn.Module:
-    return _nested_layers(layer)[-1]
-
-
-def _pending_step(layer: Any) -> str | None:
+def pending_step(layer: Any) -> str | None:
     """The method that would make the base weights compute what this layer's forward computes."""
     if layer.disable_adapters:
         return "unmerge" if layer.merged else None
@@ -67,20 +61,13 @@ def _pending_step(layer: Any) -> str | None:
     return "merge" if layer.active_adapters and not layer.merged else None
 
 
-def needs_merging(layer: nn.Module) -> bool:
-    return any(_pending_step(each) for each in _nested_layers(layer)[:-1])
-
-
 def _merge_in_place(layer: nn.Module) -> nn.Module:
-    for each in reversed(_nested_layers(layer)[:-1]):
-        if step := _pending_step(each):
-            getattr(each, step)()
-    return adapted_layer(layer)
-
-
-def _without_autocast(layer: nn.Module) -> torch.autocast:
-    """Under the caller's autocast, the product of an adapter's matrices would be rounded to 16 bits."""
-    return torch.autocast(next(layer.parameters()).device.type, enabled=False)
+    *adapters, base = nested_layers(layer)
+    with outside_autocast(next(layer.parameters())):  # or the product of an adapter's matrices is rounded to 16 bits
+        for each in reversed(adapters):
+            if step := pending_step(each):
+                getattr(each, step)()
+    return base
 
 
 @dataclass(frozen=True)
@@ -91,22 +78,18 @@ class Merge:
     name: str
 
     def __call__(self) -> torch.Tensor:
-        twin = bare_copy(self.layer, gather).eval()
-        with _without_autocast(twin):
-            return operator.attrgetter(self.name)(_merge_in_place(twin)).detach()
+        return operator.attrgetter(self.name)(_merge_in_place(bare_copy(self.layer, gather).eval())).detach()
 
 
-def check_mergeable(layers: Iterable[tuple[str, nn.Module]]) -> None:
-    """Merge one named layer of each kind on trial, and raise a ValueError if that fails or changes its output."""
+def check_mergeable(weights: list[Weight]) -> None:
+    """Merge one layer of each kind on trial, and raise a ValueError if that fails or changes its output."""
     tried = set()
-    for name, layer in layers:
-        *adapters, base = _nested_layers(layer)
+    for name, layer in ((each.names[0], each.compute.layer) for each in weights if isinstance(each.compute, Merge)):
+        *adapters, base = nested_layers(layer)
         tensors = [own for own, tensor, _ in own_tensors(base) if tensor is not None]
         if hasattr(base, "weight") and "weight" not in tensors:
             raise ValueError(f"The adapter of {name} cannot be merged, because its weight is computed or quantised.")
-        switches = [
-            {key: value for key, value in settings_of(each).items() if "_features" not in key} for each in adapters
-        ]
+        switches = [[item for item in settings_of(each).items() if "_features" not in item[0]] for each in adapters]
         kind = repr((type(base), tensors, switches))
         if kind in tried:
             continue
@@ -122,11 +105,11 @@ def check_mergeable(layers: Iterable[tuple[str, nn.Module]]) -> None:
 
 def _error_of_merging(layer: nn.Module) -> float:
     """Merge `layer`, and give the relative change of its output."""
-    with _without_autocast(layer), without_tf32():
+    with outside_autocast(next(layer.parameters())), without_tf32():
         if is_a(layer, *_MERGE_IN_THEIR_FORWARD):
             _merge_in_place(layer)
             return 0.0
-        inputs = _trial_input(adapted_layer(layer))
+        inputs = _trial_input(nested_layers(layer)[-1])
         outputs = layer(inputs), _merge_in_place(layer)(inputs)
     expected, actual = (pytree.tree_leaves(each)[0] for each in outputs)  # a router returns its choices too
     return float(relative_difference(actual, expected))
@@ -145,7 +128,7 @@ def _trial_input(base: Any) -> torch.Tensor:
 
 def settings_of(module: Any) -> dict[str, str]:
     """What decides the function of one of peft's modules besides its tensors, as text. Other modules give nothing."""
-    if not _belongs_to_peft(module):
+    if not is_a(module, *_OF_PEFT):
         return {}
     settings = {"active_adapters": repr(list(module.active_adapters))}
     if is_a(module, "PeftModel"):

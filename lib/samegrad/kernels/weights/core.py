@@ -1,8 +1,8 @@
 """The weight broadcast itself: describe the tensors, let each receiver object, and then move their bytes.
 
 1. The sender describes each `Weight` by an `Entry`: its names, dtype and shape.
-2. Each receiver lists its `objections`. Nothing is sent unless there are none.
-3. The sender cuts the bytes into messages with `plan_messages`, and tells the others its `Plan`.
+2. It cuts the entries into messages with `plan_messages`, and tells the others its `Plan`.
+3. Each receiver lists its `objections`. Nothing is sent unless there are none.
 4. All ranks call `transfer`. An update of N bytes takes about N / bandwidth + messages × latency, so small tensors
    share a message. A large one travels from and to where it lies, which saves a copy on each side.
 
@@ -174,9 +174,8 @@ def transfer(weights: list[Weight], plan: Plan, role: Role, root: int | None, gr
     for message in plan.messages:
         targets = [next(all_targets) for _ in message]
         if role == "helper":
-            for weights_of_entry in targets:
-                for weight in weights_of_entry[:1]:
-                    weight.value()  # the sender is gathering it now
+            for weight in (own[0] for own in targets if own):
+                weight.value()  # the sender is gathering it now
             # Its shards are the very ones that are sent, unless they have replicas, which may differ.
             targets = [[each for each in own if not each.compute and has_replicas(each.tensor)] for own in targets]
         if root is None:

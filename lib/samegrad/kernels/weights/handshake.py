@@ -1,9 +1,8 @@
 """What the ranks settle before any weight moves. Whatever goes wrong on one rank here is raised on all of them.
 
 1. Every rank says whom it takes for the sender, and over which ranks its model is sharded.
-2. The sender describes its model in a manifest.
+2. The sender offers the plan of its messages, and a manifest of what else decides its model's function.
 3. Every other rank answers with its objections, and the buffers that it needs.
-4. The sender gives the plan of the transfer.
 
 Helpers outside the group hear the outcome of each step from the sender, over the mesh that they share with it.
 """
@@ -18,10 +17,10 @@ from samegrad.kernels._common.exchange import exchange_json
 from samegrad.kernels._common.groups import Group, device_of, group_rank, rank_in, ranks_of
 from samegrad.kernels.weights.adapters import has_adapters
 from samegrad.kernels.weights.core import Entry, Plan, Role, Weight, plan_messages
-from samegrad.kernels.weights.inventory import Inventory, Manifest, layout_of, mesh_of
-from samegrad.kernels.weights.records import all_on_mesh, first_on_mesh
+from samegrad.kernels.weights.inventory import Inventory, layout_of, mesh_of
 
 _OBJECTIONS_SHOWN = 3
+_LOST = "The sender lost its connection to a receiver before anything was sent."
 
 
 class Options(NamedTuple):
@@ -69,31 +68,26 @@ class Handshake:
             inventory = None if failure else Inventory(self._module, sends, merge, options.keep_buffers)
         except Exception as error:  # whatever it is, the other ranks must hear of it
             inventory, failure = None, str(error) or repr(error)
-        offer: dict[str, Any] = {"failure": first_on_mesh(failure or None, self._mesh if sends else None) or ""}
+        offer: dict[str, Any] = {"failure": first_on_mesh(failure or None, self._mesh if sends else None)}
         if self.role == "sender" and inventory is not None:
-            offer |= {"manifest": vars(inventory.manifest()), "cast": bool(options.cast)}
+            offer |= inventory.manifest() | {"cast": bool(options.cast), "version": options.version}
+            offer["plan"] = plan_messages(inventory.weights, options.bucket_bytes)
         offers = self._exchange(offer)
         _refuse_if_any([each["failure"] for each in offers])
         assert inventory is not None
-        self.weights = inventory.weights + inventory.buffers
+        self.weights, offer = inventory.weights + inventory.buffers, next(each for each in offers if "plan" in each)
+        messages, bucket_bytes, _ = offer["plan"]
+        plan = Plan([[Entry(*entry) for entry in message] for message in messages], bucket_bytes, direct=False)
 
-        objections: list[str] = []
-        wanted: list[int] = []
-        if self._is_member and self.role != "sender":
-            offer = next(each for each in offers if "manifest" in each)
-            objections, wanted = inventory.answer(Manifest(**offer["manifest"]), options.cast or offer["cast"])
+        answers, cast = self._is_member and self.role != "sender", options.cast or offer["cast"]
+        objections, wanted = inventory.answer(plan.entries, offer, cast) if answers else ([], [])
         if (hidden := len(objections) - _OBJECTIONS_SHOWN) > 0:
             objections[_OBJECTIONS_SHOWN:] = [f"and {hidden} more"]
         on_cpu = self._is_member and device_of(self.group).type == "cpu" and all(w.tensor.is_cpu for w in self.weights)
         causes, wishes, are_on_cpu = zip(*self._exchange(["; ".join(objections), wanted, on_cpu]))
         _refuse_if_any(causes)
-
-        decision = None
-        if self.role == "sender":
-            sent = inventory.weights + [inventory.buffers[index] for index in sorted(set().union(*wishes))]
-            decision = [*plan_messages(sent, options.bucket_bytes, direct=are_on_cpu == (True, True)), options.version]
-        messages, bucket_bytes, direct, version = next(filter(None, self._exchange(decision)))
-        return Plan([[Entry(*entry) for entry in message] for message in messages], bucket_bytes, direct), version
+        plan.messages.extend({names[0]: [Entry(names, *kind)] for wish in wishes for names, *kind in wish}.values())
+        return plan._replace(direct=are_on_cpu == (True, True)), offer["version"]
 
     def _meet(self, own: _Greeting) -> tuple[list[_Greeting], str]:
         """Find this rank's role. Returns the receivers' greetings, and any failure on this rank's mesh."""
@@ -120,7 +114,7 @@ class Handshake:
         elif not self._is_member:
             raise ValueError(failure or f"Rank {own.rank} is not in the group, and holds no shard of the sender's.")
         if not greetings:
-            raise RuntimeError("The sender lost its connection to a receiver before anything was sent.")
+            raise RuntimeError(_LOST)
         _refuse_if_any([greeting.failure for greeting in greetings])
         _refuse_if_any(absent)
         if len(set(roots := [greeting.root for greeting in greetings])) > 1:
@@ -149,7 +143,7 @@ class Handshake:
             mesh = None if self.role == "receiver" else self._mesh
             relayed = first_on_mesh(records if self.role == "sender" else None, mesh)
         if mesh is not None and not relayed:
-            raise RuntimeError("The sender lost its connection to a receiver before anything was sent.")
+            raise RuntimeError(_LOST)
         return records or relayed
 
 
@@ -171,3 +165,15 @@ def _refuse_if_any(causes: Sequence[str]) -> None:
 def call_off(module: nn.Module, cause: str) -> None:
     """For a sender that will not call `broadcast_weights` after all. Its helpers, which are in that call, raise."""
     all_on_mesh(cause, mesh_of(module))
+
+
+def all_on_mesh(record: Any, mesh: Any) -> list[Any]:
+    """The JSON records of all ranks of `mesh` that are not None. Without a mesh, this rank's own."""
+    records = [] if record is None else [record]
+    for group in mesh.get_all_groups() if mesh is not None else ():
+        records = [each for found in exchange_json(records, group) for each in found]
+    return records
+
+
+def first_on_mesh(record: Any, mesh: Any) -> Any:
+    return next(iter(all_on_mesh(record, mesh)), None)

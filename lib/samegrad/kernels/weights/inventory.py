@@ -2,7 +2,6 @@
 
 import fnmatch
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,33 +10,16 @@ from torch import nn
 from samegrad.kernels._common.exchange import digest
 from samegrad.kernels._common.groups import is_sharded, rank_in, size_of
 from samegrad.kernels._common.ownership import Owners
-from samegrad.kernels._common.torch_internals import fsdp1_unit, is_fsdp1, modules_of, reshard, version_of
+from samegrad.kernels._common.torch_internals import fsdp1_unit, modules_of, reshard, version_of
 from samegrad.kernels.replicas import hash_tensor
 from samegrad.kernels.weights import adapters
 from samegrad.kernels.weights.core import Entry, Weight, objections
-from samegrad.kernels.weights.manifest import overlaps, weights_of
+from samegrad.kernels.weights.naming import overlaps, weights_of
 from samegrad.kernels.weights.shards import gather
 from samegrad.kernels.weights.torch_internals import is_gathered_by_fsdp1, other_state, own_tensors
 
 WHOLE = "the whole model"
 FSDP1_ADVICE = "Send from inside FullyShardedDataParallel.summon_full_params(model), or shard with fully_shard"
-
-
-@dataclass
-class Manifest:
-    """What the sender has. It travels as JSON."""
-
-    weights: list[Entry]
-    buffers: list[Entry]  # the non-persistent ones, which are sent only if a receiver's differ
-    buffer_hashes: list[str]
-    labels: list[str]  # those of `buffers` that may be a rank's own: see `_is_label`
-    overlaps: dict[str, str]
-    settings: dict[str, str]
-    part: str
-
-    def __post_init__(self) -> None:
-        self.weights = [Entry(*entry) for entry in self.weights]
-        self.buffers = [Entry(*entry) for entry in self.buffers]
 
 
 class Inventory:
@@ -58,13 +40,12 @@ class Inventory:
         self.weights = [weight for weight in everything if weight.persistent]
         unsaved = [weight for weight in everything if not weight.persistent]
         self.buffers = [each for each in unsaved if not any(fnmatch.filter(each.names, kept) for kept in keep_buffers)]
-        fsdp1_modules = list(filter(is_fsdp1, model.modules()))
-        self.part = _part_held(fsdp1_modules, sends)
+        self.part = _part_held(modules := list(model.modules()), sends)
         self.settings = _settings(model, sends, merge)
         for weight in self.weights + self.buffers:
             if sends and weight.tensor.is_meta:
                 raise ValueError(f"The sender's {weight.names[0]} is on the meta device.")
-        if not any(map(is_gathered_by_fsdp1, fsdp1_modules)):
+        if not any(map(is_gathered_by_fsdp1, modules)):
             owners = Owners(model, accept_experts=True)
             for weight in self.weights:
                 ownership = owners.of(weight.tensor, weight.names[0])  # it refuses unknown shards
@@ -75,46 +56,44 @@ class Inventory:
                     self.settings[subject] = _summary(weight.tensor)
         if merge and self.part != WHOLE:
             raise ValueError(f"Adapters cannot be merged into {self.part}. {FSDP1_ADVICE}.")
-        adapters.check_mergeable(
-            (each.names[0], each.compute.layer) for each in self.weights if isinstance(each.compute, adapters.Merge)
-        )
+        adapters.check_mergeable(self.weights)
         self._hashes = {buffer: _hash_of_values(buffer.tensor) for buffer in self.buffers}
 
-    def manifest(self) -> Manifest:
-        weights, buffers = ([weight.entry for weight in each] for each in (self.weights, self.buffers))
-        labels = [buffer.names[0] for buffer in self.buffers if _is_label(buffer.tensor)]
-        hashes = list(self._hashes.values())
-        return Manifest(weights, buffers, hashes, labels, overlaps(self.weights), self.settings, self.part)
+    def manifest(self) -> dict[str, Any]:
+        """What the sender tells besides its weights' entries. Buffers are sent only if a receiver's differ."""
+        buffers = [(each.entry, self._hashes[each], _is_label(each.tensor)) for each in self.buffers]
+        return {"buffers": buffers, "overlaps": overlaps(self.weights), "settings": self.settings, "part": self.part}
 
-    def answer(self, sender: Manifest, cast: bool) -> tuple[list[str], list[int]]:
-        """This rank's objections to the update, and the indices of the sender's buffers that it needs."""
-        if self.part != sender.part:
-            advice = FSDP1_ADVICE if "FSDP1" in self.part + sender.part else "Send a model with the pipeline's weights"
-            return [f"it holds {self.part}, and the sender {sender.part}. {advice}"], []
-        found = objections(sender.weights, self.weights, cast, complete=True)
+    def answer(self, entries: list[Entry], sender: dict[str, Any], cast: bool) -> tuple[list[str], list[Entry]]:
+        """This rank's objections to the sender's entries and manifest, and the sender's buffers that it needs."""
+        if self.part != (part := sender["part"]):
+            advice = FSDP1_ADVICE if "FSDP1" in self.part + part else "Send a model with the pipeline's weights"
+            return [f"it holds {self.part}, and the sender {part}. {advice}"], []
+        found = objections(entries, self.weights, cast, complete=True)
         for name, place in overlaps(self.weights).items():
-            if sender.overlaps.get(name) != place:
+            if sender["overlaps"].get(name) != place:
                 found.append(f"{name} shares memory with {place} here, but not in the sender")
         for subject, value in self.settings.items():
-            if sender.settings.get(subject, value) != value:
-                found.append(f"{subject} is {value} here, but {sender.settings[subject]} in the sender")
+            if (theirs := sender["settings"].get(subject, value)) != value:
+                found.append(f"{subject} is {value} here, but {theirs} in the sender")
 
         by_name = {name: buffer for buffer in self.buffers for name in buffer.names}
-        wanted: list[int] = []
+        wanted: list[Entry] = []
         hash_offered: dict[Weight, str] = {}
-        for index, (entry, sender_hash) in enumerate(zip(sender.buffers, sender.buffer_hashes)):
+        for described, sender_hash, is_label in sender["buffers"]:
+            entry = Entry(*described)
             for name in filter(by_name.__contains__, entry.names):
                 buffer = by_name[name]
                 if hash_offered.setdefault(buffer, sender_hash) != sender_hash:
                     found.append(f"{name} is tied to another buffer here, but not in the sender")
                 elif self._hashes[buffer] == sender_hash:
                     continue
-                elif entry.names[0] in sender.labels:
+                elif is_label:
                     found.append(f"the constant {name} differs (if it is this rank's own, pass keep_buffers=)")
                 elif cause := _why_unwritable(buffer, entry, cast):
                     found.append(f"the non-persistent buffer {name} {cause} (if it is a cache, pass keep_buffers=)")
                 else:
-                    wanted.append(index)
+                    wanted.append(entry)
         return found, wanted
 
 
@@ -132,9 +111,9 @@ def layout_of(model: nn.Module) -> int:
     return digest([described, *filter(None, map(adapters.settings_of, model.modules()))])
 
 
-def _part_held(fsdp1_modules: list[nn.Module], sends: bool) -> str:
+def _part_held(modules: list[nn.Module], sends: bool) -> str:
     """FSDP1's shards look like ordinary tensors, and may only be copied to a rank that holds the same shard."""
-    for module in fsdp1_modules:
+    for module in modules:
         if is_gathered_by_fsdp1(module):
             if not sends:
                 raise ValueError("A receiver cannot be inside summon_full_params, which may drop what is written.")

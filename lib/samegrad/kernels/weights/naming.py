@@ -34,9 +34,9 @@ def _walk(wrapped: nn.Module, prefix: str, merge: bool) -> Iterator[Weight]:
     if merge and (inner := adapters.module_in_use(module)) is not None:
         yield from _walk(inner, prefix, merge)
     elif merge and adapters.is_adapter_layer(module):
-        pending = adapters.needs_merging(module)
-        for weight in _walk(adapters.adapted_layer(module), prefix, merge):
-            if pending and weight.compute is None and weight.persistent:
+        *layers, base = adapters.nested_layers(module)
+        for weight in _walk(base, prefix, merge):
+            if any(map(adapters.pending_step, layers)) and weight.compute is None and weight.persistent:
                 weight.compute = adapters.Merge(module, weight.names[0].removeprefix(prefix))
             yield weight
     else:
