@@ -32,7 +32,7 @@ def pool(size):
 @pytest.mark.parametrize("mode", ["ddp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("fsdp", "bf16"))])
 @pytest.mark.parametrize("schedule", Pipeline.schedules)
 def test_every_schedule_with_every_kind_of_data_parallelism(pool, schedule, mode):
-    found, losses = zip(*pool.run(mlp_step, (2, 2), schedule, mode))
+    found, losses = zip(*pool.run(mlp_step, (2, 2), schedule, mode, microbatches=8 if mode == "ddp" else 4))
     tolerance = 2e-2 if mode == "bf16" else 1e-12
     report = samegrad.compare(found, mlp.mlp_reference(), tolerance=tolerance)
     report.assert_ok()
@@ -169,11 +169,11 @@ def test_the_core_alone_gives_one_process_s_gradient(pool):
         pipeline = core.PipelineCore(core.cut(build(), 2), mesh, "1F1B", 4)
         pipeline.prepare(inputs)
         loss = pipeline.step(inputs, targets, F.mse_loss, 1 / 4)
-        return loss, pipeline.clip_grad_norm_(0.1), [parameter.grad for parameter in pipeline.parameters()]
+        return loss, pipeline.grad_norm(), [parameter.grad for parameter in pipeline.parameters()]
 
     model, (inputs, targets) = build(), mlp.make_rows()
     (loss := F.mse_loss(model(inputs), targets)).backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
     expected = [(loss, norm, [each.grad for each in half.parameters()]) for half in (model[:3], model[3:])]
     torch.testing.assert_close(pool.run(step), expected * 2, rtol=1e-11, atol=1e-13)
 
@@ -183,33 +183,46 @@ MEANS = {
     "ignored": F.cross_entropy,
     "padding and smoothing": lambda out, y: F.cross_entropy(out, y.relu(), ignore_index=0, label_smoothing=0.1) / 3,
     "class weights": lambda out, y: F.cross_entropy(out, y, weight=CLASS_WEIGHTS),
+    "masked": lambda out, y: (F.cross_entropy(out, y, reduction="none") * (y > 0)).mean(),
     "selected": lambda out, y: out[y >= 0].square().mean(),
 }
 NOT_MEANS = {
     "pass count=": lambda out, y: (out[:, 0] * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "sum, and pass count=": lambda out, y: F.cross_entropy(out, y) + out.square().mean(),
+    "plain sum": lambda out, y: (out[:, 0] * (y >= 0) / (y >= 0).double().mean().clamp(min=0.1)).mean(),
     "must give a mean": lambda out, y: out.square().sum(),
     "not a mean or a sum": lambda out, y: out.square().mean().sqrt(),
 }
 
 
-def classify(loss_fn, mode="ddp"):
+def classify(loss_fn, mode="ddp", microbatches=2):
     """The microbatches have 1, 0, 4 and 3 targets."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 5)).double()
     inputs, targets = torch.randn(16, 3).double(), torch.tensor([1, *[-100] * 7, 0, 2, 3, 4, 0, 1, -100, 2])
     mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
-    pipeline = Pipeline(model, mesh, loss_fn, microbatches=2, data_parallel=mode)
+    pipeline = Pipeline(model, mesh, loss_fn, microbatches=microbatches, schedule="GPipe", data_parallel=mode)
     loss = pipeline.step(*(each.chunk(2)[mesh["dp"].get_local_rank()] for each in (inputs, targets)))
     (expected := loss_fn(model(inputs), targets)).backward()
     return pipeline.gradients() | {"loss": loss}, {n: p.grad for n, p in model.named_parameters()} | {"loss": expected}
 
 
 def test_a_mean_is_weighted_by_its_targets_or_refused(pool):
-    for loss_fn, mode in zip(MEANS.values(), ["ddp", "fsdp"] * 2):
+    for loss_fn, mode in zip(MEANS.values(), ["ddp", "fsdp"] * 3):
         assert_pairs_exact(pool.run(lambda loss_fn=loss_fn, mode=mode: [classify(loss_fn, mode)]))
     for message, loss_fn in NOT_MEANS.items():
         error_on_every_rank(pool, lambda loss_fn=loss_fn: classify(loss_fn), message)
+    error_on_every_rank(pool, lambda: classify(NOT_MEANS["not a mean or a sum"], microbatches=1), "not a mean")
+
+
+def test_a_leaf_that_the_last_stage_makes_for_itself_is_not_taken_for_a_lost_parameter(pool):
+    def step():
+        model = mlp.make_mlp().insert(0, Apply(lambda _, rows: rows.detach().requires_grad_()))
+        pipeline = Pipeline(model, make_mesh(samegrad.current_device(), dp=4, pp=1), F.mse_loss, microbatches=2)
+        pipeline.step(*(each.chunk(4)[torch.distributed.get_rank()] for each in mlp.make_rows()))
+        return list(pipeline.gradients().values())
+
+    torch.testing.assert_close(pool.run(step), [list(mlp.mlp_reference().values())] * 4, rtol=1e-11, atol=1e-13)
 
 
 @pytest.mark.parametrize(
@@ -316,8 +329,8 @@ def experts_over_ranks():
     Pipeline(model, make_mesh(samegrad.current_device(), dp=2, pp=2), F.mse_loss, microbatches=2)
 
 
-def rows_by_rank(counts):
-    mlp_pipeline((2, 2), "GPipe")[0].step(*mlp.make_rows(counts[torch.distributed.get_rank()]))
+def rows_by_rank(counts, **options):
+    mlp_pipeline((2, 2), "GPipe")[0].step(*mlp.make_rows(counts[torch.distributed.get_rank()]), **options)
 
 
 @pytest.mark.parametrize(
@@ -336,6 +349,7 @@ def rows_by_rank(counts):
         (wrapped_already, "Pass the plain model"),
         (lambda: rows_by_rank([8, 8, 9, 9]), "9 rows do not split into 8"),
         (lambda: rows_by_rank([8, 8, 8, 16]), "same inputs and targets"),
+        (lambda: rows_by_rank([8] * 4, count=[-1, 8][torch.distributed.get_rank() % 2]), "targets, and count"),
     ],
 )
 def test_bad_requests_fail_on_every_rank_before_any_blocks(pool, call, message):

@@ -18,16 +18,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining.schedules import get_schedule_class
 
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.exchange import Verdict, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels.data_parallel.overlap import Average
-from samegrad.kernels.pipeline.schedules import SCHEDULES, Action
-from samegrad.kernels.pipeline.torch_internals import LossFunction, Observer, Stage, StageModule, Step
+from samegrad.kernels.pipeline.schedules import ONE_STAGE, V_SHAPED, Action
+from samegrad.kernels.pipeline.torch_internals import LossFunction, Stage, StageModule, Step
 
 Layer = TypeVar("Layer")
 
@@ -61,8 +61,8 @@ class PipelineCore:
     ) -> None:
         self.dp, self.pp = mesh.get_group("dp"), mesh.get_group("pp")
         self.device = torch.empty(0, device=mesh.device_type).device
-        self.microbatches, self._kind, self._is_sharded = microbatches, SCHEDULES[schedule], fsdp is not None
-        self.ranks = place(len(stages), self.pp.size(), self._kind.v_shaped)
+        self.microbatches, self._name, self._is_sharded = microbatches, schedule, fsdp is not None
+        self.ranks = place(len(stages), self.pp.size(), schedule in V_SHAPED)
         own = [index for index, rank in enumerate(self.ranks) if rank == self.pp.rank()]
         # Each stage is copied apart. Even on one rank, two must not share a tied weight, as each is reduced on its own.
         self.stages = {index: copy.deepcopy(stages[index]).to(self.device) for index in own}
@@ -94,8 +94,8 @@ class PipelineCore:
                 outputs: list[Any] = call.share(output)
             examples.append(outputs[ranks_of(self.pp)[rank]])
         own = [Stage(stage, index, examples, self._step, self.pp, self.dp) for index, stage in self.stages.items()]
-        self._schedule = getattr(pipelining, self._kind.torch_name)(
-            own if self._kind.looped else own[0], self.microbatches, loss_fn=self._step.loss, scale_grads=False
+        self._schedule = get_schedule_class(self._name.replace("ZBV", "ZBVZeroBubble"))(
+            own[0] if self._name in ONE_STAGE else own, self.microbatches, loss_fn=self._step.loss, scale_grads=False
         )
 
     @staticmethod
@@ -115,13 +115,12 @@ class PipelineCore:
         loss_fn: LossFunction,
         weight: float,
         record: list[Action] | None = None,
-        observer: Observer | None = None,
-        ask: Callable[[Verdict], None] = lambda verdict: None,
+        checks: Sequence[Callable[[Verdict], None]] = (),
     ) -> torch.Tensor:
         """Set each `.grad`, which must be None, to the gradient of the whole batch's loss, and return that loss.
 
         It is the mean over the pipelines of `weight` times the sum of their microbatches' losses. If `loss_fn` gives a
-        mean and all microbatches are alike, `weight` is 1 / microbatches. `ask` may add to the step's one verdict.
+        mean and all microbatches are alike, `weight` is 1 / microbatches. `checks` may add to the step's one verdict.
         """
         # 1. Run the schedule. Only the first stage needs the inputs, and only the last the targets. Unless FSDP2 does
         # it, a stage's replicas average during its last backward. DistributedDataParallel would wait in vain for a
@@ -131,12 +130,13 @@ class PipelineCore:
             for index, stage in self.stages.items()
             if not self._is_sharded
         }
-        self._step.begin(lambda output, target: loss_fn(output, target) * weight, averages, record, observer)
+        self._step.begin(lambda output, target: loss_fn(output, target) * weight, averages, record)
         arguments = [inputs.to(self.device)] if 0 in self.stages else []
         target = targets.to(self.device) if len(self.ranks) - 1 in self.stages else None
         losses: list[torch.Tensor] = []
         self._schedule.step(*arguments, target=target, losses=losses, return_outputs=False)
         failure, passed_back = self._step.end()
+        losses = [loss.detach() for loss in losses]  # which frees their graphs
         for average in averages.values():
             average.send_rest()
             average.wait()
@@ -147,10 +147,11 @@ class PipelineCore:
         with one_verdict(None) as verdict:
             if failure is not None:
                 raise failure
-            own_losses = verdict.share(float(sum(loss.detach().sum().double() for loss in losses)))
+            own_losses = verdict.share(float(sum(loss.sum().double() for loss in losses)))
             passed = verdict.share(passed_back)
             used = [verdict.share([index for index, each in own.items() if each.grad is not None]) for own in copies]
-            ask(verdict)
+            for check in checks:
+                check(verdict)
         first_reached = max(set(range(len(self.ranks))).difference(*passed))
         for index, stage in self.stages.items():
             if index < first_reached:  # a later stage detaches its input, so these zeros are no gradient
@@ -185,17 +186,13 @@ class PipelineCore:
             gradient.copy_(total)
 
     @torch.no_grad()
-    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
-        """The norm is over all stages and shards, and a tied weight counts once."""
-        later_copies = {p for names in self._tied for index, p in self._own_copies(names).items() if index > min(names)}
-        gradients = {each: local(each.grad) for each in self.parameters() if each.grad is not None}
+    def grad_norm(self) -> torch.Tensor:
+        """Over all stages and shards. Each of a number's copies, in replicas or by a tie, adds its share."""
+        ties = {each: len(names) for names in self._tied for each in self._own_copies(names).values()}
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        for parameter, gradient in gradients.items():
-            if parameter not in later_copies:
-                wide = torch.promote_types(gradient.dtype, torch.float64)
-                squares += torch.linalg.vector_norm(gradient.to_dense(), dtype=wide) ** 2
-        dist.all_reduce(squares, group=None if self._is_sharded else self.pp)
-        factor = (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1.0)
-        for gradient in gradients.values():
-            gradient.mul_(factor)
-        return squares.sqrt()
+        for each in self.parameters():
+            if each.grad is not None:
+                wide = torch.promote_types(each.grad.dtype, torch.float64)
+                squares += torch.linalg.vector_norm(local(each.grad).to_dense(), dtype=wide) ** 2 / ties.get(each, 1)
+        dist.all_reduce(squares)
+        return (squares / (1 if self._is_sharded else self.dp.size())).sqrt()

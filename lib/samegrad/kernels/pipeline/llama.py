@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samegrad.kernels._safety.trial import mode_of
 from samegrad.kernels.pipeline.trial import LayerTrial
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -13,15 +14,10 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 class TriedLayers(list[nn.Module]):
     """Layers that have been tried against their model, so that `Pipeline` need not try them again on long rows."""
 
-    def __init__(self, model: nn.Module, layers: list[nn.Module]) -> None:
-        super().__init__(layers)
-        self._tried = self._describe(model)
+    tried_for: object = None
 
-    def were_tried_for(self, model: nn.Module) -> bool:
-        return self._tried == self._describe(model)
-
-    def _describe(self, model: nn.Module) -> list[tuple[nn.Module, bool]]:
-        return [(module, module.training) for module in (*model.modules(), *self)]
+    def describe(self, model: nn.Module) -> object:
+        return [*model.modules(), *self], mode_of(model.modules())
 
 
 class _Block(nn.Module):
@@ -66,18 +62,18 @@ def llama_layers(model: Any) -> list[nn.Module]:
         raise ValueError(f"llama_layers needs sdpa or eager attention, not {attention}.")
 
     body = core.model
-    layers: list[nn.Module] = [
+    layers = TriedLayers(
         _Block(layer, body.rotary_emb, attention == "eager", _window_of(config, index))
         for index, layer in enumerate(body.layers[: config.num_hidden_layers])
-    ]
+    )
     layers[0] = nn.Sequential(body.embed_tokens, layers[0])
     layers[-1] = nn.Sequential(layers[-1], body.norm, core.lm_head)
 
-    tokens = torch.linspace(0, config.vocab_size - 1, 8, dtype=torch.float64).long().view(2, 4)
-    if core.device.type == "meta":
-        return layers
-    LayerTrial(model, layers, core.device, own_forward=True, independent_rows=True).check([tokens], together=False)
-    return TriedLayers(model, layers)
+    if core.device.type != "meta":
+        tokens = torch.linspace(0, config.vocab_size - 1, 8, dtype=torch.float64).long().view(2, 4)
+        LayerTrial(model, layers, core.device, own_forward=True, independent_rows=True).check([tokens], together=False)
+        layers.tried_for = layers.describe(model)
+    return layers
 
 
 def _window_of(config: Any, index: int) -> int | None:

@@ -1,89 +1,139 @@
-"""The trainable tensors that a pipeline's loss function brings in, such as a learned temperature.
+"""Turns each microbatch's loss into a sum over its rows, so that the microbatches add up to the whole batch.
 
-They belong to no stage: nothing would average their gradient, a split backward would skip them, and only the last
-stage's ranks would ever see it. So it is taken apart here, and given to every rank when the step ends.
+A mean of means is the whole batch's mean only if each is weighted by its count. Cross-entropy, for one, divides by the
+targets that it does not ignore, and only its graph knows which those are. So the counts are read from the last few
+nodes of the loss's graph, and a trial looks for what those do not show.
 """
 
-from collections.abc import Container
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from samegrad.kernels._common.autocast import outside_autocast
-from samegrad.kernels._common.exchange import one_verdict
-from samegrad.kernels._common.graph import leaves_of
-from samegrad.kernels._common.ownership import Owners, differing_tensors
-from samegrad.kernels._safety.snapshot import GradientSnapshot
-from samegrad.kernels.data_parallel.core import reduce_gradients
-from samegrad.kernels.pipeline.torch_internals import LossFunction
+from samegrad.kernels._common.exchange import Verdict
+from samegrad.kernels._safety.trial import Outcome, Trial
+from samegrad.kernels.pipeline.torch_internals import LossFunction, saved
+from samegrad.kernels.pipeline.trial import axis_of_rows
 
-
-class LossTensors:
-    def __init__(self, loss_fn: LossFunction, device: torch.device) -> None:
-        self._loss_fn, self._device = loss_fn, device
-        self.known: dict[torch.Tensor, None] = {}  # in the same order on all ranks
-        self.begin_step()
-
-    def begin_step(self) -> None:
-        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self._earlier_gradients = GradientSnapshot()
-        self.example: tuple[torch.Tensor, torch.Tensor] | None = None  # arguments that reached an unknown tensor
-
-    def take_gradients(
-        self, loss: torch.Tensor, output: torch.Tensor, target: torch.Tensor, of_stage: Container[torch.Tensor]
-    ) -> None:
-        tensors = [leaf for leaf in leaves_of(loss) if leaf not in of_stage and leaf is not output]
-        if not tensors:
-            return
-        if any(tensor not in self.known for tensor in tensors):
-            self.example = output.detach().cpu(), target.cpu()
-        with outside_autocast(loss):
-            gradients = torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
-        for tensor, gradient in zip(tensors, gradients):
-            self._earlier_gradients.add(tensor)
-            self._gradients[tensor] = self._gradients[tensor] + gradient if tensor in self._gradients else gradient
-
-    def undo(self) -> None:
-        """Take back whatever the schedule's own backwards added to the tensors' gradients."""
-        self._earlier_gradients.restore()
-
-    def find(self, source: int, model_parameters: Container[torch.Tensor]) -> None:
-        """Every rank runs the loss function on `source`'s example, and so finds its own copies in the same order."""
-        with one_verdict(None) as call:
-            examples = call.share(self.example if dist.get_rank() == source else None)
-            if any(tensor in model_parameters for tensor in self._gradients):
-                raise ValueError(
-                    "loss_fn uses parameters of the model. It runs only in the last stage, and the stages are copies, "
-                    "so their gradients would be lost. Move that part into a layer, or use weight_decay."
-                )
-        with one_verdict(None):
-            output, target = (each.to(self._device) for each in examples[source] or ())
-            found = self.known | dict.fromkeys(leaves_of(self._loss_fn(output, target)))
-            if any(tensor not in found for tensor in self._gradients):
-                raise ValueError(
-                    "loss_fn uses trainable tensors that change from call to call, so the ranks cannot match them. "
-                    "Make them parameters of the model's last layer."
-                )
-            for tensor in found:
-                Owners().of(tensor, "A trainable tensor in loss_fn").require_replicated(None, "Leave it unsharded.")
-        if differing_tensors({str(index): tensor for index, tensor in enumerate(found)}, None):
-            raise ValueError("The trainable tensors in loss_fn differ between the ranks. Seed the ranks alike.")
-        self.known = found
-
-    def share_gradients(self, factor: float) -> None:
-        """Add `factor` times the sum of all ranks' gradients to each `.grad`."""
-        self.undo()
-        earlier = {tensor: tensor.grad for tensor in self.known}
-        for tensor in self.known:
-            tensor.grad = self._gradients[tensor] * factor if tensor in self._gradients else None
-        if self.known:
-            reduce_gradients(list(self.known), None, op="sum")
-        add_back(earlier)
-        self.begin_step()
+Number = float | torch.Tensor  # tensors stay on the device until the step has ended
+_IGNORE, _MEAN = -100, 1  # torch's default `ignore_index`, and its code for reduction="mean"
+_LINEAR = ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "ToCopy", "View", "Squeeze", "Clone")
+_UNEQUAL = (
+    "The microbatches have different numbers of targets, or loss_fn divides each by another number, so their losses "
+    "do not add up to the whole batch's. Let loss_fn give a plain sum, and pass count= to step()."
+)
 
 
-def add_back(earlier: dict[torch.Tensor, torch.Tensor | None]) -> None:
-    """Add the gradients that were set aside before a step to those that it has left."""
-    for tensor, gradient in earlier.items():
-        if gradient is not None:
-            tensor.grad = gradient if tensor.grad is None else gradient.add_(tensor.grad)
+class _Term(NamedTuple):
+    """One term of a loss: a sum, divided by `divisor`, and by `size` if one of torch's own means took it."""
+
+    divisor: Number
+    size: Number | None = None
+    counts_targets: bool = False
+    is_opaque: bool = False  # such as a fused loss, which is taken for a mean over the rows
+
+
+class Means:
+    """The microbatches of one step. A row counts as `per_row` where the loss has none of torch's means."""
+
+    def __init__(self, per_row: int) -> None:
+        self.per_row, self.whole_count, self._tolerance = per_row, 0.0, 1e-5
+        self._microbatches: list[tuple[Number, list[Number]]] = []  # the count, and all that must be proportional to it
+
+    def as_sum(self, loss: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """The microbatch's mean times its count."""
+        size, divisors = _read_divisors(loss, target)
+        count = len(target) * self.per_row if size is None else size
+        self._microbatches.append((count, divisors))
+        self._tolerance = max(self._tolerance, 4 * torch.finfo(loss.dtype).eps)
+        total = loss.double() * count  # of no targets the mean is NaN, and the sum 0
+        return total.where(torch.as_tensor(count != 0), 0.0) if torch.is_tensor(count) or count == 0 else total
+
+    def check(self, verdict: Verdict) -> None:
+        """The verdict sets `whole_count`, or raises if no weight for each microbatch gives the whole batch's mean."""
+        marks = []  # numbers that are the same for means that fit together
+        for count, divisors in self._microbatches:
+            if float(count):
+                marks.append(sum(math.log(abs(float(each)) / float(count) or 1e-300) for each in divisors))
+            elif any(map(float, divisors)):  # one term of the loss has nothing to average, and another has
+                raise ValueError(_UNEQUAL)
+
+        def judge(by_rank: list[tuple[float, ...]]) -> None:
+            totals, least, greatest, tolerances = zip(*by_rank)
+            if max(greatest) - min(least) > max(tolerances):
+                raise ValueError(_UNEQUAL)
+            self.whole_count = sum(totals)
+
+        total = sum(float(count) for count, _ in self._microbatches)
+        verdict.judge((total, min(marks, default=math.inf), max(marks, default=-math.inf), self._tolerance), judge)
+
+
+def try_loss(
+    loss_fn: LossFunction, output: torch.Tensor, target: torch.Tensor, others: Sequence[torch.Tensor], is_mean: bool
+) -> bool:
+    """Raise a ValueError unless the loss is a mean (or a sum) over rows. False if these rows had no gradient.
+
+    Half of a microbatch's rows must get the same gradient beside other outputs, and beside the `others`' targets.
+    """
+    axis, half = axis_of_rows(output, len(target)), max(len(target) // 2, 1)
+    output, target = output.detach().narrow(axis, 0, output.shape[axis] * half // len(target)), target[:half]
+
+    def gradient(outputs: list[torch.Tensor], targets: list[torch.Tensor]) -> tuple[torch.Tensor, list[float]]:
+        leaf, joined = output.clone().requires_grad_(), torch.cat([target, *(each.to(target) for each in targets)])
+        loss = loss_fn(torch.cat([leaf, *outputs], axis), joined)
+        divisors = list(map(float, _read_divisors(loss, joined)[1])) if is_mean else []
+        return torch.autograd.grad(loss, leaf, materialize_grads=True)[0], divisors
+
+    with Trial([], [output.device], keep_autocast=True) as trial:
+        doubled, beside = trial.run(gradient, [output], [target]), trial.run(gradient, [output / 2], [target])
+        if doubled is None or beside is None:
+            raise ValueError(f"loss_fn could not be tried on {2 * half} rows ({trial.finding.cause}).")
+        (expected, divisors), tolerance = doubled, trial.tolerance.other_shapes
+        has_gradient = bool(expected.nan_to_num().any())
+        cause = "loss_fn is not a mean or a sum over rows, so microbatches would change its gradient."
+        trial.expect_close(beside[0], expected, tolerance, cause)
+        # A loss that takes only whole microbatches has no other size to disagree with.
+        if (alone := trial.run(gradient, [], [])) and not trial.is_random:
+            cause = "Without count=, loss_fn must give a mean over the microbatch. With count=, it must give a sum."
+            trial.expect_close(expected * (2 if is_mean else 1), alone[0], 0.2, cause)
+        for other in others if has_gradient else ():  # a count that the graph shows is left to `Means`
+            if (beside := trial.run(gradient, [output], [other[-half:]])) and beside[1] == divisors:
+                trial.expect_close(beside[0], expected, tolerance, _UNEQUAL)
+    if trial.finding.outcome == Outcome.DIFFERENT:
+        raise ValueError(trial.finding.cause)
+    return has_gradient
+
+
+def _read_divisors(loss: torch.Tensor, target: torch.Tensor) -> tuple[Number | None, list[Number]]:
+    """The count of the loss's mean, if it has one of torch's, and what each of its terms was divided by."""
+    terms = list(_terms(loss.grad_fn, 1.0, summed=False))
+    means = sorted((term for term in terms if term.size is not None), key=lambda term: not term.counts_targets)
+    sizes = [term.size if term.size is not None else len(target) if term.is_opaque else 1 for term in terms]
+    divisors = [term.divisor * size for term, size in zip(terms, sizes)]
+    if len(means) < len(terms) and not any(term.counts_targets for term in means) and target.dtype == torch.int64:
+        divisors.append((target != _IGNORE).sum() / target.numel() * len(target))  # a fused loss hides its count
+    return means[0].size if means else None, divisors
+
+
+def _terms(node: Any, divisor: Number, summed: bool) -> Iterator[_Term]:
+    """`summed` says that the walk has passed a sum, below which only common factors still matter."""
+    if node is None or (hasattr(node, "variable") and not summed):  # a constant, or a learned offset
+        return
+    kind = node.name().partition("Backward")[0]
+    if kind in _LINEAR and not (summed and kind in ("Add", "Sub")):
+        sources = [source for source, _ in node.next_functions]
+        if kind in ("Mul", "Div") and (len(sources) == 1 or None in sources):
+            factor = saved(node, "other" if sources[0] is not None else "self")
+            if factor is not None and torch.as_tensor(factor).numel() == 1:
+                factor = torch.as_tensor(factor, dtype=torch.float64).reshape(())
+                divisor = divisor * factor if kind == "Div" else divisor / factor.where(factor != 0, 1.0)
+        for source in sources:
+            yield from _terms(source, divisor, summed or kind == "Sum")
+    elif kind == "Mean" and not summed:
+        yield _Term(divisor, saved(node, "self_sym_numel"))
+    elif saved(node, "reduction") == _MEAN and not summed:
+        targets = saved(node, "total_weight")
+        yield _Term(divisor, saved(node, "self").numel() if targets is None else targets.double(), targets is not None)
+    else:
+        yield _Term(divisor, is_opaque=not summed)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import nn
 
@@ -16,10 +15,9 @@ def layers_of_sequential(model: nn.Module) -> list[nn.Module]:
     name = type(model).__name__
     if not isinstance(model, nn.Sequential):
         raise TypeError(f"Pipeline needs an nn.Sequential, but got a {name}. For other models, pass layers=.")
-    layers = list(model)
     try:
-        hollow = copy.deepcopy(model, {id(layer): _StandIn(id(layer)) for layer in layers})
-        only_calls_layers = hollow(_Calls(())) == _Calls(tuple(map(id, layers)))
+        hollow = copy.deepcopy(model, {id(layer): _StandIn() for layer in model})
+        only_calls_layers = hollow((None,)) == (None, *hollow)
     except Exception:  # it computed with what a layer returned
         only_calls_layers = False
     if not only_calls_layers:
@@ -27,23 +25,13 @@ def layers_of_sequential(model: nn.Module) -> list[nn.Module]:
             f"This {name} has a forward or hooks of its own, which do more than call its layers in order, and a "
             "pipeline would skip that. Move that work into layers, and pass them as layers=."
         )
-    return layers
-
-
-@dataclass(frozen=True)
-class _Calls:
-    """Passes from layer to layer in place of a tensor, and lists the layers that it has passed."""
-
-    layer_ids: tuple[int, ...]
+    return list(model)
 
 
 class _StandIn(nn.Module):
-    def __init__(self, layer_id: int) -> None:
-        super().__init__()
-        self.layer_id = layer_id
-
-    def forward(self, calls: _Calls) -> _Calls:
-        return _Calls((*calls.layer_ids, self.layer_id))
+    def forward(self, calls: tuple[object, ...]) -> tuple[object, ...]:
+        """In place of a tensor, the stand-ins pass on the list of those that have been called."""
+        return (*calls, self)
 
 
 def check_model(model: nn.Module, layers: Sequence[nn.Module], stages: int, batch_is_split: bool) -> None:

@@ -18,7 +18,6 @@ from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.pipeline.schedules import Action
 
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-Observer = Callable[[int, torch.Tensor, torch.Tensor], None]  # gets a stage's index, input and output
 
 
 class StageModule(nn.Sequential):
@@ -39,14 +38,8 @@ class StageModule(nn.Sequential):
 class Step:
     """What a rank's stages share during one step. It keeps their first exception, for all ranks to raise at the end."""
 
-    def begin(
-        self,
-        loss_fn: LossFunction,
-        averages: dict[int, Average],
-        record: list[Action] | None,
-        observer: Observer | None,
-    ) -> None:
-        self.loss_fn, self.averages, self.record, self.observer = loss_fn, averages, record, observer
+    def begin(self, loss_fn: LossFunction, averages: dict[int, Average], record: list[Action] | None) -> None:
+        self.loss_fn, self.averages, self.record = loss_fn, averages, record
         self.failures: list[Exception] = []
         self.passed_back: set[int] = set()  # the stages that have had a gradient for their input
 
@@ -90,8 +83,6 @@ class Stage(pipelining.PipelineStage):
         if isinstance(output, Exception):
             self._step.failures.append(output)
             output = torch.zeros_like(self._gives, device=self.device)
-        if self._step.observer is not None:
-            self._step.observer(self.stage_index, received, output)
         return output if self.is_last and not output.is_floating_point() else _as_message(output)
 
     def backward_maybe_with_nosync(self, kind: str, arguments: Any, last_backward: bool = False) -> Any:
@@ -100,9 +91,8 @@ class Stage(pipelining.PipelineStage):
         average = self._step.averages.get(self.stage_index) if self._backwards == self.chunks else None
         sending: Any = contextlib.nullcontext()
         if average is not None and kind == "full" and not communicates(self.submod.modules()):
-            sending = average.sending_during(
-                list(filter(torch.is_tensor, pytree.tree_leaves(arguments["stage_output"])))
-            )
+            outputs = pytree.tree_leaves(arguments["stage_output"])
+            sending = average.sending_during(list(filter(torch.is_tensor, outputs)))
         if kind == "input" and not _can_split_backward(*arguments["stage_output"], *arguments["input_values"]):
             kind = "full"
             if self.is_last:  # a full backward takes the loss itself

@@ -1,4 +1,4 @@
-"""Trials on a few rows: are the layers the model's forward, and do they and the loss take each row on its own?"""
+"""Trials on a few rows: are the layers the model's forward, and do they take each row on its own?"""
 
 import contextlib
 import copy
@@ -9,16 +9,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samegrad.kernels._common.exchange import exchange
 from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of
 from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels._safety.trial import Outcome, Trial
-from samegrad.kernels.pipeline.torch_internals import LossFunction
 
 _BETWEEN = "Its forward or a hook does something between or around them. Move that work into the layers."
 _MIXES = (
-    "A row's output depends on the other rows of its batch, so microbatches would change the gradient. "
-    "Look for statistics over the batch, or for a layer that expects the sequence first (batch_first=False)."
+    "A row's output depends on the other rows of its batch, so microbatches would change the gradient. Look for "
+    "statistics over the batch, a layer that expects the sequence first (batch_first=False), or a random generator "
+    "that is not an attribute of its layer."
 )
 
 
@@ -31,64 +30,45 @@ class LayerTrial:
     """Runs a copy of the model on `device`, wherever its weights are. The copy keeps the mode that the stages have."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        layers: Sequence[nn.Module],
-        device: torch.device,
-        *,
-        own_forward: bool,
-        independent_rows: bool,
+        self, model: nn.Module, layers: list[nn.Module], device: torch.device, own_forward: bool, independent_rows: bool
     ) -> None:
         shared = {id(tensor): tensor for tensor in model.parameters()}
         self._model, self._chain = copy.deepcopy((model, nn.Sequential(*layers)), shared)
-        self._own_forward = own_forward and type(model).forward is not nn.Module.forward  # else a mere container
-        self._independent_rows, self._device = independent_rows, device
+        self._own_forward, self._independent_rows, self._device = own_forward, independent_rows, device
 
     def check(self, samples: Sequence[torch.Tensor], together: bool = True) -> None:
         """Raise a ValueError unless the layers pass on the first of the samples that they can run on.
 
-        With `together` it is a collective, and all ranks run the same forwards, which may hold collectives themselves.
+        With `together` it is a collective. A layer may be one too, so no rank skips a forward for what it has seen.
         """
-        for rows in samples if self._own_forward or self._independent_rows else ():
+        for rows in samples:
             with Trial({*self._model.modules(), *self._chain.modules()}, [self._device]) as trial:
-                self._try(trial, rows.to(self._device), together)
+                self._try(trial, rows.to(self._device))
             outcome, cause = trial.verdict(None) if together else trial.finding
             if outcome == Outcome.SAME:
                 return
             if outcome == Outcome.DIFFERENT:
                 raise ValueError(cause)
-            if rows is samples[-1]:
-                raise ValueError(
-                    f"The layers, or the model's own forward, could not be tried on the inputs ({cause}). If only the "
-                    "layers take these inputs, pass nn.ModuleDict(model.named_children()) as the model."
-                )
+        raise ValueError(
+            f"The layers, or the model's own forward, could not be tried on the inputs ({cause}). If only the layers "
+            "take these inputs, pass nn.ModuleDict(model.named_children()) as the model."
+        )
 
-    def _try(self, trial: Trial, rows: torch.Tensor, together: bool) -> None:
-        def on_any_rank(flag: bool) -> bool:
-            return any(exchange(flag, None)) if together else flag
-
+    def _try(self, trial: Trial, rows: torch.Tensor) -> None:
         chained = trial.run(self._run, self._chain, rows)
-        if on_any_rank(chained is None) or chained is None:
-            return
-        if self._own_forward and (own := trial.run(self._run, self._model, rows)) is not None:
+        if self._own_forward and (own := trial.run(self._run, self._model, rows)) and chained:
             other = f"The layers, run in order, %s than {type(self._model).__name__}'s own forward. {_BETWEEN}"
             trial.expect_close(chained.output, own.output, trial.tolerance.same_shapes, other % "give another output")
             if None not in (own.trained, chained.trained) and own.trained != chained.trained:
                 trial.report(Outcome.DIFFERENT, other % "train other parameters")
-        if self._independent_rows:
-            # Random numbers are the same only for the same shape. Then each row runs among copies of itself.
-            copies = len(rows) if on_any_rank(trial.is_random or len(rows) > 2) else 1
-            for index in (0, len(rows) - 1):
-                if (alone := trial.run(self._run, self._chain, rows[[index] * copies])) is not None:
-                    axis = _axis_of_rows(chained.output, len(rows), alone.output)
-                    found = alone.output.chunk(copies, axis)[index % copies]
-                    expected = chained.output.chunk(len(rows), axis)[index]
-                    trial.expect_close(found, expected, trial.tolerance.other_shapes, _MIXES)
-        if on_any_rank(trial.finding.outcome == Outcome.DIFFERENT):
-            again = trial.run(self._run, self._chain, rows)
-            if again is not None and not torch.allclose(again.output, chained.output, 1e-2, 1e-5, equal_nan=True):
-                cause = "Two forwards of the same rows differ. If a layer has a random generator, make it an attribute."
-                trial.finding = trial.finding._replace(cause=cause)
+        # Random numbers are the same only for the same shape. Then each row runs among copies of itself.
+        copies = len(rows) if trial.is_random or len(rows) > 2 else 1
+        for index in (0, len(rows) - 1) if self._independent_rows else ():
+            if (alone := trial.run(self._run, self._chain, rows[[index] * copies])) and chained:
+                axis = axis_of_rows(chained.output, len(rows), alone.output)
+                found = alone.output.chunk(copies, axis)[index % copies]
+                expected = chained.output.chunk(len(rows), axis)[index]
+                trial.expect_close(found, expected, trial.tolerance.other_shapes, _MIXES)
 
     def _run(self, module: nn.Module, rows: torch.Tensor) -> _Result:
         parameters = set(module.parameters())
@@ -117,32 +97,7 @@ def sample_rows(inputs: torch.Tensor, microbatches: int) -> list[torch.Tensor]:
     return [torch.cat([inputs[:1], other]), torch.cat([inputs[:1], rest, other])]
 
 
-def try_loss(loss_fn: LossFunction, output: torch.Tensor, target: torch.Tensor, is_mean: bool) -> bool:
-    """Raise a ValueError unless the loss is a mean (or a sum) over rows. False if these rows had no gradient."""
-    axis, half = _axis_of_rows(output, len(target)), max(len(target) // 2, 1)
-    output = output.detach().narrow(axis, 0, output.shape[axis] * half // len(target))
-
-    def gradient(*beside: torch.Tensor) -> torch.Tensor:
-        leaf = output.clone().requires_grad_()
-        loss = loss_fn(torch.cat([leaf, *beside], axis), torch.cat([target[:half]] * (1 + len(beside))))
-        return torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
-
-    with Trial([], [output.device], keep_autocast=True) as trial:
-        doubled, beside_others = trial.run(gradient, output), trial.run(gradient, output / 2)
-        if doubled is None or beside_others is None:
-            raise ValueError(f"loss_fn could not be tried on {2 * half} rows ({trial.finding.cause}).")
-        alone = trial.run(gradient)  # a loss that takes only whole microbatches has no other size to disagree with
-        cause = "loss_fn is not a mean or a sum over rows, so microbatches would change its gradient."
-        trial.expect_close(beside_others, doubled, trial.tolerance.other_shapes, cause)
-        if alone is not None and not trial.is_random:
-            cause = "Without count=, loss_fn must give a mean over the microbatch. With count=, it must give a sum."
-            trial.expect_close(doubled * (2 if is_mean else 1), alone, 0.2, cause)
-    if trial.finding.outcome == Outcome.DIFFERENT:
-        raise ValueError(trial.finding.cause)
-    return bool(doubled.nan_to_num().any())
-
-
-def _axis_of_rows(output: torch.Tensor, rows: int, for_fewer_rows: torch.Tensor | None = None) -> int:
+def axis_of_rows(output: torch.Tensor, rows: int, for_fewer_rows: torch.Tensor | None = None) -> int:
     """Usually 0, but the last layer may put the sequence first."""
     fewer = (output if for_fewer_rows is None else for_fewer_rows).shape
     shrunk = [axis for axis, (size, other) in enumerate(zip(output.shape, fewer)) if size != other]
@@ -159,9 +114,5 @@ class _MovedOnUse(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return func(*self._moved(args), **{name: self._moved(value) for name, value in (kwargs or {}).items()})
-
-    def _moved(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._moved, value))
-        return value.to(self._device) if id(value) in self._ids else value
+        moved = pytree.tree_map(lambda each: each.to(self._device) if id(each) in self._ids else each, (args, kwargs))
+        return func(*moved[0], **moved[1] or {})

@@ -1,59 +1,116 @@
-"""Watches a rank's stages through one step, for what would make the gradient differ from one process's."""
+"""Watches a rank through one step, for what would make the gradient differ from one process's.
+
+A loss function may bring in trainable tensors, such as a learned temperature. They belong to no stage: nothing would
+average their gradient, a split backward would skip them, and only the last stage's ranks would ever see it. So it is
+taken apart here, and given to every rank when the step ends.
+"""
 
 import gc
+from collections.abc import Container, Iterable
+from types import TracebackType
+from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 
-from samegrad.kernels._common.graph import watch_leaves
-from samegrad.kernels._safety.snapshot import GradientSnapshot, ModuleSnapshot
-from samegrad.kernels.pipeline.core import PipelineCore
+from samegrad.kernels._common.autocast import outside_autocast
+from samegrad.kernels._common.exchange import Verdict, one_verdict
+from samegrad.kernels._common.graph import leaves_of
+from samegrad.kernels._common.ownership import Owners, fingerprints
+from samegrad.kernels._safety.transaction import Transaction
+from samegrad.kernels.data_parallel.core import reduce_gradients
+from samegrad.kernels.pipeline.torch_internals import LossFunction
+from samegrad.kernels.pipeline.whole_model import StagedModel
 
 
-class StageWatch:
-    """Make it before the step. What it finds is raised afterwards, by `check`, when no rank is left waiting."""
+class StepWatch(Transaction):
+    """Inside its block each `.grad` starts as None, or the sum over tied copies would count earlier steps again.
 
-    def __init__(self, core: PipelineCore) -> None:
-        self._stages = core.stages
-        self._buffers = ModuleSnapshot(module for stage in core.stages.values() for module in stage.modules())
-        self._parameters: dict[int, set[torch.Tensor]] = {}
-        self._foreign = WeakIdKeyDictionary()  # each with its stage's index
-        self._foreign_gradients = GradientSnapshot()
-        self.leaves: set[torch.Tensor] = set()  # of the latest forward's graph
+    `in_loss` has the loss's tensors from earlier steps, in the same order on all ranks. New ones are added to it.
+    """
 
-    def after_forward(self, index: int, received: torch.Tensor, output: torch.Tensor) -> None:
-        if index not in self._parameters:
-            self._parameters[index] = set(self._stages[index].parameters())  # under FSDP2, now the gathered ones
-        leaves = self.leaves = set()
+    def __init__(self, model: StagedModel, in_loss: list[torch.Tensor], batch_is_split: bool) -> None:
+        self._model, self._in_loss, self._batch_is_split = model, in_loss, batch_is_split
+        stages = nn.ModuleList(model.core.stages.values())
+        self._earlier: dict[torch.Tensor, torch.Tensor | None] = {}
+        self._set_aside([*stages.parameters(), *in_loss])
+        super().__init__(stages.modules(), [model.core.device])
+        self._hooks = [stage.register_forward_hook(self._after_forward, prepend=True) for stage in stages]
+        self._of_stage: list[Container[torch.Tensor]] = []  # the leaves of the latest forward
+        self._of_loss: dict[torch.Tensor, torch.Tensor] = {}  # this rank's terms of their gradients
+        self._example: tuple[torch.Tensor, torch.Tensor] | None = None  # arguments that reached a new tensor
 
-        def note(leaf: torch.Tensor) -> None:
-            leaves.add(leaf)
-            if leaf not in self._parameters[index] and leaf is not received:
-                self._foreign[leaf] = index
-                self._foreign_gradients.add(leaf)
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        super().__exit__(kind, error, traceback)
+        for tensor, gradient in self._earlier.items():
+            if error is not None or tensor.grad is None:
+                tensor.grad = gradient
+            elif gradient is not None:
+                tensor.grad = gradient.add_(tensor.grad)
 
-        watch_leaves([output], note)
+    def _set_aside(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self._earlier:
+                self._earlier[tensor], tensor.grad = tensor.grad, None
 
-    def check(self, batch_is_split: bool) -> None:
-        """Raise a ValueError if a stage used a tensor that no optimizer would see, or kept state between rows."""
-        # A leaf that a forward has made, as `enable_input_require_grads` does, is gone with its graph.
-        self.leaves.clear()
-        if self._foreign:
-            gc.collect()
-        for tensor, index in self._foreign.items():
+    def _after_forward(self, stage: nn.Module, inputs: Any, output: torch.Tensor | Exception) -> None:
+        if isinstance(output, torch.Tensor):
+            own = {*stage.parameters(), *leaves_of(*inputs)}  # under FSDP2, these are now the gathered parameters
+            self._of_stage = [own, self.watch([output], ignoring=own)]
+
+    def after_loss(self, loss: torch.Tensor, output: torch.Tensor, target: torch.Tensor) -> None:
+        tensors = [x for x in leaves_of(loss) if x is not output and not any(x in each for each in self._of_stage)]
+        if not tensors:
+            return
+        if any(self._model.stands_for(tensors)):
             raise ValueError(
-                f"Stage {index} uses a trainable tensor of shape {list(tensor.shape)} that is not a parameter of its "
+                "loss_fn uses parameters of the model. It runs only in the last stage, and the stages are copies, "
+                "so their gradients would be lost. Move that part into a layer, or use weight_decay."
+            )
+        if not set(tensors) <= set(self._in_loss):
+            self._example = output.detach().cpu(), target.cpu()
+        self._set_aside(tensors)
+        with outside_autocast(loss):
+            gradients = torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
+        self._of_loss |= {each: self._of_loss.get(each, 0) + term for each, term in zip(tensors, gradients)}
+
+    def check(self, verdict: Verdict) -> None:
+        """Raise a ValueError if a stage used a tensor that no optimizer would see, or kept state between rows."""
+        if self.leaves:  # one that a forward has made, as `enable_input_require_grads` does, is gone with its graph
+            gc.collect()
+        for tensor in self.leaves:
+            raise ValueError(
+                f"A stage uses a trainable tensor of shape {list(tensor.shape)} that is not a parameter of its "
                 "layers, so its gradient would be lost or incomplete. Register it as a parameter of the layer that "
                 "uses it, and reach it through `self`: the stages are copies."
             )
-        for buffer in self._buffers.changed() if batch_is_split else ():
+        for buffer in self.state.changed() if self._batch_is_split else ():
             raise ValueError(
                 f"The forward changes the buffer {buffer}, as BatchNorm and spectral_norm do in training mode. One "
                 "process would change it once, for the whole batch, and a pipeline for each microbatch. Put that "
                 "layer in eval mode before you make the Pipeline."
             )
+        self._examples = verdict.share(self._example)
 
-    def undo(self) -> None:
-        """Put back the buffers, and the gradients of tensors outside the stages."""
-        self._buffers.restore()
-        self._foreign_gradients.restore()
+    def share_gradients(self, loss_fn: LossFunction, factor: float) -> None:
+        """After the verdict, give each of the loss's tensors `factor` times the sum of all ranks' terms."""
+        if example := next(filter(None, self._examples), None):
+            with one_verdict(None) as call:  # by running the same example, all ranks find their copies in one order
+                loss = loss_fn(*(each.to(self._model.core.device) for each in example))
+                found = dict.fromkeys([*self._in_loss, *leaves_of(loss)])
+                if not self._of_loss.keys() <= found.keys():
+                    raise ValueError(
+                        "loss_fn uses trainable tensors that change from call to call, so the ranks cannot match "
+                        "them. Make them parameters of the model's last layer."
+                    )
+                for tensor in found:
+                    Owners().of(tensor, "A trainable tensor in loss_fn").require_replicated(None, "Leave it unsharded.")
+                values = [(each.shape, each.dtype) for each in found], fingerprints(found)
+                call.alike(values, "The trainable tensors in loss_fn differ between the ranks. Seed the ranks alike.")
+            self._in_loss[:] = found
+            self._set_aside(found)
+        for tensor in self._in_loss:  # this replaces whatever the schedule's own backwards have added
+            tensor.grad = self._of_loss[tensor] * factor if tensor in self._of_loss else None
+        reduce_gradients(self._in_loss, None, op="sum")

@@ -2,8 +2,9 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, KeysView, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,12 +22,10 @@ from samegrad.kernels.pipeline.core import PipelineCore, cut, place, split_evenl
 class StagedModel:
     """Knows where each of the model's tensors has its copies, and marks this rank's for the other kernels.
 
-    `pipelines` lists the global ranks of each pipeline.
+    `pp_ranks` has each global rank's place in its pipeline.
     """
 
-    def __init__(
-        self, model: nn.Module, layers: Sequence[nn.Module], core: PipelineCore, pipelines: list[list[int]]
-    ) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], core: PipelineCore, pp_ranks: list[int]) -> None:
         self.core = core
         named = dict(model.named_parameters()) | {key: model.get_buffer(key) for key in persistent_buffer_names(model)}
         names = {tensor: name for name, tensor in reversed(named.items())}
@@ -48,20 +47,17 @@ class StagedModel:
             for path, source in _state_sources(stage):
                 for key in keys[id(source)]:
                     self._keys[key][index] = path
+        self.keys = self._keys.keys()  # those that any stage holds
 
-        everyone, replicas = frozenset(ranks_of(None)), frozenset(ranks_of(core.dp))
+        replicas = frozenset(ranks_of(core.dp))
         for name, places in self._places.items():
-            strangers = everyone - {ranks[core.ranks[index]] for ranks in pipelines for index in places}
+            holders = {core.ranks[index] for index in places}
+            strangers = frozenset(rank for rank, pp_rank in enumerate(pp_ranks) if pp_rank not in holders)
             for index in places.keys() & core.stages.keys():
                 mark = StageMark(name, replicas, strangers, index == min(places), weakref.ref(self))
-                mark_as_stage(self._tensor(index, places[index]), mark)
+                mark_as_stage(attrgetter(places[index])(core.stages[index]), mark)
         for stage in core.stages.values():
             mark_stage_modules(stage, core.dp)
-
-    @property
-    def keys(self) -> KeysView[str]:
-        """The keys of the whole model's `state_dict` that any stage holds."""
-        return self._keys.keys()
 
     def stands_for(self, tensors: Iterable[object]) -> list[bool]:
         """For each of these, whether it is a stage's parameter, or a tensor of which a stage has a copy."""
@@ -73,14 +69,10 @@ class StagedModel:
         own = [(self.core.stages[index], path) for index, path in self._keys[key].items() if index in self.core.stages]
         return next((stage.get_submodule(path.rpartition(".")[0]) for stage, path in own), None)
 
-    def _tensor(self, index: int, path: str) -> torch.Tensor:
-        owner, _, attribute = path.rpartition(".")
-        return getattr(self.core.stages[index].get_submodule(owner), attribute)
-
     def own_tensors(self) -> dict[str, torch.Tensor]:
         """The parameters and buffers of which this rank has the first copy."""
-        first = {name: min(places.items()) for name, places in self._places.items()}
-        return {name: self._tensor(index, path) for name, (index, path) in first.items() if index in self.core.stages}
+        first, stages = {name: min(places.items()) for name, places in self._places.items()}, self.core.stages
+        return {name: attrgetter(path)(stages[index]) for name, (index, path) in first.items() if index in stages}
 
     def gather(self, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Unsharded copies, on the CPU, of what all ranks of the pipeline pass. It is a collective."""
