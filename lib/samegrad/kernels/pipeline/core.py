@@ -94,8 +94,10 @@ class PipelineCore:
                 outputs: list[Any] = call.share(output)
             examples.append(outputs[ranks_of(self.pp)[rank]])
         own = [Stage(stage, index, examples, self._step, self.pp, self.dp) for index, stage in self.stages.items()]
-        self._schedule = get_schedule_class(self._name.replace("ZBV", "ZBVZeroBubble"))(
-            own[0] if self._name in ONE_STAGE else own, self.microbatches, loss_fn=self._step.loss, scale_grads=False
+        # torch 2.10's GPipe wants a microbatch for each stage. With one stage a rank, LoopedBFS is GPipe too.
+        name = "LoopedBFS" if self._name == "GPipe" and self.microbatches < len(self.ranks) else self._name
+        self._schedule = get_schedule_class(name.replace("ZBV", "ZBVZeroBubble"))(
+            own[0] if name in ONE_STAGE else own, self.microbatches, loss_fn=self._step.loss, scale_grads=False
         )
 
     @staticmethod
