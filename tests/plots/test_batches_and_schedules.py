@@ -65,3 +65,8 @@ def test_numbers_of_two_digits_do_not_run_together():
 def test_with_several_stages_a_rank_only_the_first_microbatch_is_numbered():
     lanes, _ = plot_schedule(one_rank_with_split_backwards(stages=2, count=3)).axes
     assert [text.get_text() for text in lanes.texts] == ["0"] * 5
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_legend_explains_pale_boxes_where_there_are_any(stages):
+    assert ("later stage" in plot_schedule(one_rank_with_split_backwards(stages, count=1)).describe()) == (stages > 1)

@@ -70,6 +70,7 @@ def plot_estimate(
     memory_axes, time_axes = figure.subplots(2, 1)
     memory_colours = [style.PURPLE, style.SKY, style.YELLOW, style.RED]
     time_colours = [style.GREY, *(colour for _, colour, _ in _AXES), style.LIGHT]
+    memory_axes.axvline(capacity, color=style.BLACK, linestyle="--", zorder=3, label=f"room: {capacity:,.1f}")
     for axes, parts, colours in ((memory_axes, gigabytes, memory_colours), (time_axes, seconds, time_colours)):
         start = 0.0
         for (name, amount), colour in zip(parts.items(), cycle(colours)):
@@ -82,7 +83,6 @@ def plot_estimate(
     total = sum(gigabytes.values())
     margin = f"{abs(total - capacity):.1g}" if abs(total - capacity) < 0.1 else f"{abs(total - capacity):,.1f}"
     verdict = f"It fits, with {margin} GB to spare" if total <= capacity else f"That is {margin} GB too much"
-    memory_axes.axvline(capacity, color=style.BLACK, linestyle="--")
     memory_axes.set(xlabel="GB", xlim=(0, 1.05 * max(total, capacity)))
     memory_axes.set_title(f"The fullest GPU needs {total:,.1f} GB. {verdict}", loc="left")
     time_axes.set(xlabel="seconds")

@@ -136,7 +136,10 @@ def plot_schedule(actions: Sequence["Action"], title: str = "", logical: bool = 
     memory.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     memory.legend(title="peak", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
     used = {kind: colour for kind, colour in _COLOURS.items() if any(action.kind == kind for action in timed)}
-    handles = [Patch(color=colour, label=kind) for kind, colour in (used | {"idle": style.LIGHT}).items()]
+    used["idle"] = style.LIGHT
+    if stages_per_rank > 1:
+        used["paler: a rank's\nlater stage"] = _paler(style.SKY)
+    handles = [Patch(color=colour, label=kind) for kind, colour in used.items()]
     lanes.legend(handles=handles, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
     return figure
 
