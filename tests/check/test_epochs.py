@@ -44,7 +44,7 @@ def test_what_is_suspect_at_an_epochs_end_is_one_warning(word, text):
     assert report.ok and [text in each for each in report.runs[0].warnings] == [True], report
 
 
-@pytest.mark.parametrize(("words", "status"), [("", 0), ("by_size", 0), ("summed", 1)])
+@pytest.mark.parametrize(("words", "status"), [("", 0), ("by_size", 0), ("by_count", 0), ("summed", 1)])
 def test_a_batch_size_for_each_rank_is_a_warning_that_comes_first_and_hides_no_fault(words, status):
     report = check(f"epochs.py 4 {words}")
     assert report.exit_status == status and text_of(report).index("8 rows a step on 2 ranks, and 4 on one") < 70, report

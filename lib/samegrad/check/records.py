@@ -16,6 +16,7 @@ class Growth(TypedDict):
 
     rows: int  # in one rank's batch
     factor: int  # the number of ranks with rows of their own
+    divisors: dict[str, float]  # by place: those of a summed loss that may be the configured batch size
     at: Literal["loader", "next", "model"]  # its DataLoaders take larger batches, or it gets the ranks' there
 
 
@@ -160,6 +161,7 @@ class ProcessRecord(TypedDict):
     reduction_dtypes: list[str]  # 16-bit dtypes in which gradients were summed over ranks
     conditions: list[str]  # sentences about what the check changed
     loaders: list[LoaderPass]
+    divisors: dict[str, float]  # the first number by which a summed loss was divided, at each place
     draws: dict[str, DrawSummary]  # by place
     dropout_states: list[int]  # numbers that stand for the generator's state at the first few masks
     masks_redrawn: bool  # whether a second pass over the same rows drew new masks

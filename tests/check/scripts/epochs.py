@@ -28,7 +28,12 @@ def batches():
 for lap in range(4):
     sampler.set_epoch(0 if "same_order" in words else lap)
     for inputs, targets in batches():
-        loss = F.mse_loss(model(inputs), targets, reduction="sum" if words & {"summed", "by_size"} else "mean")
+        loss = F.mse_loss(
+            model(inputs), targets, reduction="sum" if words & {"summed", "by_size", "by_count"} else "mean"
+        )
+        if "by_count" in words:
+            dist.all_reduce(rows := torch.tensor(len(inputs)))
+            loss = loss / rows.item() * world
         optimizer.zero_grad()
         (loss / size if "by_size" in words else loss).backward()
         optimizer.step()

@@ -83,7 +83,8 @@ class Probe:
         self._dropout = None if resume else Dropout(passes, settings["dropout"], conditions)
         self._draws = Draws(tape, rank, ranks, settings, passes, conditions)
         self._loaders = Loaders(tape, ranks, settings, passes, self._draws, self._epochs, conditions)
-        batch_size.install(tape, growth := settings.get("growth"))
+        growth = settings.get("growth")
+        self._divisors = batch_size.install(growth if ranks else None)
         make_repeatable(conditions)
 
         # The tensors of each update
@@ -216,6 +217,7 @@ class Probe:
             reduction_dtypes=sorted(map(str, self._collectives.reduction_dtypes)),
             conditions=sorted(self._conditions),
             loaders=self._loaders.passes,
+            divisors=self._divisors,
             draws=self._draws.summaries(),
             dropout_states=self._dropout.states if self._dropout else [],
             masks_redrawn=self._dropout.redrawn if self._dropout else False,

@@ -1,6 +1,7 @@
 """Recognises a batch size that is for each rank, and makes one process out of a reference of several ranks."""
 
 import statistics
+from typing import Literal
 
 from samegrad.check.events import Backward, Collective, CrossEntropy, Event, Forward, only, read_events
 from samegrad.check.probe.aligning.joining import distinct_streams
@@ -25,19 +26,20 @@ def ways_to_grow(store: Store, ranks: list[ProcessRecord]) -> list[Growth]:
     fed = [found for rank in range(len(ranks)) if (found := _first_forwards(store, RANKS, rank))]
     if not single or not own or not fed or any(_count(each) != _count(own) for each in fed):
         return []
-    ways = []
+    early: Literal["loader", "next"] = "loader"
     if loader := next((each for each in single["loaders"] if each["trains"] and each["batches"]), None):
         theirs = [each["batches"] for record in ranks for each in record["loaders"] if each["place"] == loader["place"]]
         rows, factor = len(loader["batches"][0]), len(distinct_streams(theirs))
         if any(each and len(each[0]) != rows for each in theirs):
             return []
-        ways.append(Growth(rows=rows, factor=factor, at="loader"))
     else:
         rows, factor = own[0].row_count, len({tuple(row for one in each for row in one.rows) for each in fed})
         if any(each[0].width != own[0].width for each in fed):  # they may be parts of the same sequences
             return []
-        ways.append(Growth(rows=rows, factor=factor, at="next"))
-    ways.append(Growth(rows=rows, factor=factor, at="model"))
+        early = "next"
+    theirs_too = {each for record in ranks for each in record["divisors"].items()}
+    divisors = {place: n for place, n in single["divisors"].items() if (place, n) in theirs_too and n % rows == 0}
+    ways = [Growth(rows=rows, factor=factor, divisors=divisors, at=at) for at in (early, "model")]
     return ways if factor > 1 and (_are_replicas(single, ranks[0], factor) or _gathers_rows(store, own[0])) else []
 
 
