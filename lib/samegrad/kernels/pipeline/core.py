@@ -83,7 +83,7 @@ class PipelineCore:
     @without_weight_cache()
     def prepare(self, inputs: torch.Tensor) -> None:
         """Build the schedule for inputs of this shape. A receiver must know a message's shape before it arrives."""
-        first = inputs.to(self.device).chunk(self.microbatches)[0]
+        first = self._on_device(inputs).chunk(self.microbatches)[0]
         examples = [first]  # of what enters each stage, and of what leaves the last
         for index, rank in enumerate(self.ranks):
             with one_verdict(None) as call:  # each stage in turn runs on made-up input
@@ -99,6 +99,10 @@ class PipelineCore:
         self._schedule = get_schedule_class(name.replace("ZBV", "ZBVZeroBubble"))(
             own[0] if name in ONE_STAGE else own, self.microbatches, loss_fn=self._step.loss, scale_grads=False
         )
+
+    def _on_device(self, inputs: torch.Tensor) -> torch.Tensor:
+        """A dense copy. torch 2.10 refuses the strides of a slice such as `tokens[:, :-1]`."""
+        return inputs.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     @staticmethod
     def _example_output(stage: StageModule, hidden: torch.Tensor) -> torch.Tensor:
@@ -133,7 +137,7 @@ class PipelineCore:
             if not self._is_sharded
         }
         self._step.begin(lambda output, target: loss_fn(output, target) * weight, averages, record)
-        arguments = [inputs.to(self.device)] if 0 in self.stages else []
+        arguments = [self._on_device(inputs)] if 0 in self.stages else []
         target = targets.to(self.device) if len(self.ranks) - 1 in self.stages else None
         losses: list[torch.Tensor] = []
         self._schedule.step(*arguments, target=target, losses=losses, return_outputs=False)

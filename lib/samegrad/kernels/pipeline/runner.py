@@ -154,7 +154,7 @@ class Pipeline:
             call.alike((is_mean, scale), "Either all ranks or none must pass count=, and their scalers must agree.")
             call.alike(trained, "The replicas of a stage must freeze the same parameters.", among=core.pp.rank())
             call.alike(batch, _OTHER_ROWS, among=ranks_of(core.pp))
-            shapes = call.share(digest([layout, inputs.stride()]))
+            shapes = call.share(digest(layout))
             rows, per_row, counts = map(call.share, (len(inputs), targets[0].numel(), as_count(count)))
         if self._trial is not None:
             self._trial.check(sample_rows(inputs, core.microbatches))
