@@ -7,6 +7,7 @@ import io
 import linecache
 import shlex
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,8 @@ class Script:
         linecache.cache["job.py"] = (len(self.text), None, self.text.splitlines(keepends=True), "job.py")
         before, sys.argv = sys.argv, ["job.py", *shlex.split(arguments)]
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10's dcp.save, about itself
                 exec(compile(self.text, "job.py", "exec"), {"__name__": "__main__"})
         finally:
             sys.argv = before
