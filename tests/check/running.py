@@ -4,7 +4,7 @@ import os
 import textwrap
 from pathlib import Path
 
-import samegrad
+from verdicts import check_script
 
 HEAD = """
 import os, sys, torch, torch.distributed as dist
@@ -33,7 +33,7 @@ def write(body, name="train.py"):
 
 
 def check(body, args=(), **options):
-    return samegrad.check_script(write(body), args, **{"nproc": 2} | options)
+    return check_script(write(body), args, **options)
 
 
 def failure(report):

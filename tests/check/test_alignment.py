@@ -47,7 +47,7 @@ def test_correct_scripts_pass_without_a_warning(words, text):
     ],
 )
 def test_what_is_legal_but_suspect_passes_with_a_warning(words, text):
-    report = check(f"random_data.py {words}")
+    report = check(f"random_data.py {words}", steps=3)
     assert report.ok and [text in warning for warning in report.runs[0].warnings] == [True], report
 
 
@@ -76,7 +76,7 @@ def test_what_is_legal_but_suspect_passes_with_a_warning(words, text):
     ],
 )
 def test_faults_are_found_among_random_data(words, text):
-    assert_verdict(check(f"random_data.py {words}"), 1, text)
+    assert_verdict(check(f"random_data.py {words}", steps=3 if "prefetch" in words else 1), 1, text)
 
 
 @pytest.mark.slow

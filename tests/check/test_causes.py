@@ -16,6 +16,10 @@ from support import ROOT
 SCRIPTS = sorted(Path(__file__).with_name("examples").glob("*.py"))
 EXAMPLES = {id: path for path in SCRIPTS for ids in re.findall("# fault: (.*)", path.read_text()) for id in ids.split()}
 OF_TWO_PASSES = ("new_masks", "input_changed")
+AFTER_THE_FIRST_STEP = (
+    *("no_longer_split", "short_window", "stale_gradient", "step_skipped", "own_loss_scales"),
+    *("schedule_follows_split", "schedules_part"),
+)
 
 
 def named(facts):
@@ -26,7 +30,7 @@ def named(facts):
 @pytest.mark.parametrize("id", CAUSES)
 def test_the_example_proves_its_cause_alone_and_the_place_agrees(id):
     options = {"nproc": 1, "reference": f"{id} one_pass"} if id in OF_TWO_PASSES else {"nproc": 2, "reference": id}
-    report = samegrad.check_script(EXAMPLES[id], id, **options)
+    report = samegrad.check_script(EXAMPLES[id], id, steps=2 if id in AFTER_THE_FIRST_STEP else 1, **options)
     [run] = report.runs
     assert report.exit_status == 1 and [each.id for each in run.guesses] == [id], report
     assert run.where[0].phase == CAUSES[id].phase or (run.where[0].phase, id) == ("data", "same_positions"), report

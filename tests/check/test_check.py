@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 
 import pytest
@@ -41,6 +42,13 @@ PLACES = {
     "fsdp_clips_by_shard": ("clipping", "norm = torch.cat"),
     "accumulation_not_divided": ("forward", "token_count / args.accumulate"),
 }
+
+PRELOAD = """
+import gc, sys
+if "samegrad.check.probe.running.starter" in sys.orig_argv:
+    gc.disable()  # until the starter has loaded torch
+    import peft, transformers.models.gpt2.modeling_gpt2, transformers.trainer
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +105,15 @@ def test_other_faults(words, step, text):
     assert (report.exit_status, report.runs[0].step) == (1, step) and text in report.findings[0].message, report
 
 
+@pytest.fixture(scope="module")
+def preloading(tmp_path_factory):
+    """Variables under which the ranks are forked from one process that has already imported the libraries."""
+    folder = tmp_path_factory.mktemp("preloading")
+    (folder / "sitecustomize.py").write_text(PRELOAD)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "PYTHONHASHSEED": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "options", "cause"),
@@ -105,12 +122,15 @@ def test_other_faults(words, step, text):
         ("trainer_lora --batch-size {12/world}", {}, None),
         ("trainer_fsdp --batch-size {12/world}", {}, None),
         ("trainer_bf16 --batch-size {12/world}", {}, None),
-        ("trainer_local_tokens --batch-size {12/world}", {}, "mean of means"),
+        ("trainer_local_tokens --batch-size {12/world}", {"steps": 1}, "mean of means"),
         ("accelerate --batch-size {6/world} --accumulate 2", {"steps": 2}, None),
-        ("accelerate_mean_of_means --batch-size {12/world}", {}, "mean of means"),
+        ("accelerate_mean_of_means --batch-size {12/world}", {"steps": 1}, "mean of means"),
     ],
 )
-def test_real_libraries(words, options, cause, tmp_path):
+def test_real_libraries(words, options, cause, tmp_path, preloading, monkeypatch):
+    """The libraries' imports are most of a run. test_uploads.py and test_frameworks.py make them under the hooks."""
+    for name, value in preloading.items():
+        monkeypatch.setenv(name, value)
     (tmp_path / "output").mkdir()
     (saved := tmp_path / "output" / "model.safetensors").write_text("a week of training")
     report = check(f"libraries.py {words}", **options)
@@ -128,7 +148,7 @@ def test_more_steps_than_the_script_has_and_start_weights_that_depend_on_the_wor
 @pytest.mark.slow
 def test_the_json_and_the_page(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    options = ["--nproc", "2,3", "--json", "--html", "page.html"]
+    options = ["--nproc", "2,3", "--steps", "1", "--json", "--html", "page.html"]
     assert main(["check", *options, str(SCRIPTS / "regression.py"), "manual", "sum", "markup", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert not report["ok"] and [run["world_size"] for run in report["runs"]] == [2, 3]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from verdicts import check_script
 
 import samegrad
 from support import ROOT
@@ -25,7 +26,7 @@ CAUSES = {"fsdp1 original clips_its_shard": "norm of its own shard", "meta summe
     ],
 )
 def test_the_verdict(args, status, folder):
-    report = samegrad.check_script(SCRIPT, args, nproc=2, device="cpu")
+    report = check_script(SCRIPT, args, device="cpu", steps=1 if WITH_TORCH_ALONE.get(args) else None)
     assert report.exit_status == status, report
     assert status or (report.runs[0].step >= 3 and not report.to_dict()["runs"][0]["unchecked"]), report
     assert args not in CAUSES or CAUSES[args] in report.runs[0].guesses[0].cause, report
@@ -46,6 +47,6 @@ def test_accelerate_launch_with_fsdp_in_its_configuration_shards_on_the_cpu(vers
 @pytest.mark.slow
 @pytest.mark.usefixtures("folder")
 def test_weights_that_were_never_initialised_are_named():
-    report = samegrad.check_script(SCRIPT, "meta forgets", nproc=2, device="cpu")
+    report = samegrad.check_script(SCRIPT, "meta forgets", nproc=2, steps=1, device="cpu")
     assert report.exit_status == 1 and report.findings[0].parameters == ["0.weight", "0.bias"], report
     assert "to_empty(" in report.runs[0].where[0].source

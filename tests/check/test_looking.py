@@ -118,13 +118,13 @@ def test_ranks_that_use_different_heads_under_fsdp_get_a_verdict_and_no_hang():
     body = """
         from torch.distributed.fsdp import fully_shard
 
-        class Heads(nn.ModuleList):
+        class Heads(nn.Sequential):
             def forward(self, rows, heads):
                 return sum(self[head](rows).square().mean() for head in heads) / len(heads)
 
         dist.init_process_group("gloo")
         torch.manual_seed(0)
-        model = fully_shard(Heads(nn.Linear(4, 2) for _ in range(2)))
+        model = fully_shard(Heads(nn.Linear(4, 2), nn.Linear(4, 2)))
         optimizer = torch.optim.SGD(model.parameters())
         model(torch.ones(3, 4), [0, 1][RANK::WORLD]).backward()
         optimizer.step()
@@ -147,7 +147,7 @@ def test_a_parameter_from_torch_empty_that_is_never_initialised_gets_no_tick():
         nn.Linear.reset_parameters = lambda layer: reset(layer) or setattr(layer, "bias", nn.Parameter(torch.empty(2)))
         train()
     """
-    assert_verdict(report := check(body), 1, "bias")
+    assert_verdict(report := check(body, located=True, steps=1), 1, "bias")
     assert "torch.empty(2)" in report.runs[0].where[0].source
 
 

@@ -9,6 +9,8 @@ PLACES = {
     "teacher_too_fast": ("update", "lerp_"),
     "warm_up skips_down": ("reduction", "dist.all_reduce(packed)"),
 }
+# By default the check would take 10 steps, waiting for a gradient of `spare`.
+STEPS = {"second_on_rank_0": 2, "teacher_too_fast": 2, "fewer_steps": 3, "warm_up skips_down": None}
 CAUSES = {
     "rate_times_world": "learning rate is multiplied by the world size",
     "old_state": "start from different states",
@@ -52,7 +54,7 @@ def test_correct_updates_pass_although_adam_amplifies_a_gradient_of_pure_roundin
     ],
 )
 def test_faults(words, kind, parameter, text):
-    report = check(f"updating.py {words}", located=words in PLACES)
+    report = check(f"updating.py {words}", located=words in PLACES, steps=STEPS.get(words, 1))
     assert_verdict(report, 1, text)
     if words in PLACES:
         assert_place(report, *PLACES[words])
@@ -82,7 +84,7 @@ def test_gradients_that_are_all_zero_are_no_tick():
 
 
 def test_nan_on_both_sides_is_no_difference():
-    assert_verdict(check("updating.py nan"), 2, "on the ranks and on 1 rank alike")
+    assert_verdict(check("updating.py nan", steps=1), 2, "on the ranks and on 1 rank alike")
 
 
 def test_a_reduction_in_low_precision_is_a_warning():

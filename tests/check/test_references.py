@@ -63,7 +63,7 @@ OWN_SHARDS = """
     [("", 0, {}), ("sum", 1, {"scale": ["weight"]}), ("forgets_bias", 1, {"unsynced": ["bias"]})],
 )
 def test_a_ranks_own_shard_is_aligned_at_the_models_input_and_in_the_loss(batch, word, status, wrong):
-    report = check(OWN_SHARDS, f"{batch} {word}")
+    report = check(OWN_SHARDS, f"{batch} {word}", steps=1 if status else None)
     assert_verdict(report, status, "where they enter the model and the loss")
     assert {finding.kind: finding.parameters for finding in report.findings} == wrong, report
     assert bool(report.runs[0].lead) == (batch == "4")

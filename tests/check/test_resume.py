@@ -15,7 +15,7 @@ def test_a_complete_checkpoint_passes_and_is_gone_afterwards(nproc, folder):
 
 def test_the_files_are_put_back_without_an_overlay_too(folder, monkeypatch):
     monkeypatch.setenv("SAMEGRAD_CHECK_NO_OVERLAY", "1")
-    assert check("resuming.py", resume=True).ok and not list(folder.iterdir())
+    assert check("resuming.py", resume=True, steps=1).ok and not list(folder.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_files_are_put_back_without_an_overlay_too(folder, monkeypatch):
     ],
 )
 def test_what_was_not_restored_is_named(word, lost, step):
-    [run] = (report := check(f"resuming.py {word}", resume=True)).runs
+    [run] = (report := check(f"resuming.py {word}", resume=True, steps=2)).runs
     assert report.exit_status == 1 and run.step == step, report
     assert [guess.cause for guess in run.guesses] == [f"The restart does not restore {lost}."], report
     assert word != "draws_of_others" or run.findings[0].ranks == [1]
@@ -40,11 +40,11 @@ def test_what_was_not_restored_is_named(word, lost, step):
     ("word", "text"), [("saving", "never saved"), ("loading", "never loaded it"), ("early", "took no step")]
 )
 def test_a_script_that_never_saves_or_never_loads_gets_no_verdict(word, text):
-    assert_verdict(check(f"resuming.py {word}", resume=True), 2, text)
+    assert_verdict(check(f"resuming.py {word}", resume=True, steps=1), 2, text)
 
 
 def test_an_argument_that_makes_it_load():
-    check("resuming.py loading", resume_with="--load").assert_ok()
+    check("resuming.py loading", resume_with="--load", steps=2).assert_ok()
 
 
 def test_the_branch_that_saves_only_one_ranks_shard_is_the_place(folder):

@@ -8,13 +8,17 @@ from support import ROOT
 SCRIPTS = ROOT / "tests" / "check" / "scripts"
 
 
-def check(words, located=False, **options):
+def check_script(*args, located=False, **options):
     """Locating costs a further run, so only the tests that look at the place ask for it."""
-    script, _, args = words.partition(" ")
     with pytest.MonkeyPatch.context() as patch:
         if not located:
             patch.setattr("samegrad.check.diagnosis.investigate.locate", lambda run, *_: run)
-        return samegrad.check_script(SCRIPTS / script, args, **{"nproc": 2} | options)
+        return samegrad.check_script(*args, **{"nproc": 2} | options)
+
+
+def check(words, **options):
+    script, _, args = words.partition(" ")
+    return check_script(SCRIPTS / script, args, **options)
 
 
 def assert_place(report, phase, source):
