@@ -39,11 +39,11 @@ class Transaction:
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""
-        modules = list(modules)
-        self.state.add(modules)
         for module in modules:
-            for shard in _shards_of(module):  # no graph reaches these, but FSDP writes their gradients
-                self.gradients.add(shard)
+            self.state.add([module])
+            unit = torch_internals.fsdp1_unit(module)
+            for shard in unit.tensors if unit else (each.shard for each in torch_internals.fsdp2_parameters(module)):
+                self.gradients.add(shard)  # no graph reaches it, but FSDP writes its gradient
 
     def watch(self, outputs: Iterable[torch.Tensor], ignoring: Iterable[torch.Tensor] = ()) -> Container[torch.Tensor]:
         """Call it before each backward from `outputs`. It returns that backward's leaves, and saves their gradients."""
@@ -61,10 +61,3 @@ class Transaction:
     def leaves(self) -> list[torch.Tensor]:
         """The trainable tensors that the watched backwards have reached, in the order found, if they still exist."""
         return list(self._leaves.keys())
-
-
-def _shards_of(module: nn.Module) -> list[torch.Tensor]:
-    if torch_internals.is_fsdp2(module):
-        return [parameter.shard for parameter in torch_internals.fsdp2_parameters(module)]
-    unit = torch_internals.fsdp1_unit(module) if torch_internals.is_fsdp1(module) else None
-    return unit.tensors if unit else []
