@@ -118,7 +118,7 @@ class Tower:
             random_state, tensors = RandomState(self.devices), self._first_forward(index, with_graph=False)
             random_state.restore()
             rewind(self.firsts[index].generators)
-        elif self._may_keep(index) and (is_last or room.bytes_left > 0):
+        elif (is_last or room.bytes_left > 0) and self._may_keep(index):
             # The step's last graph is free to keep, because no other is built before its backward.
             with contextlib.nullcontext() if is_last else room.paying():
                 tensors = self._first_forward(index, with_graph=True)
