@@ -72,21 +72,21 @@ def wrapped(encoder, wrapper):
     return (lambda rows: encoder(rows)) if wrapper.endswith("hidden") else encoder
 
 
-def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, steps=1, keep_bytes=0):
-    """The gradients of `steps` accumulated GradCache steps, and of the same in one process with the same masks."""
+def cached_step(counts, wrapper, chunk_size=2, shared=False, dropout=0.0, keep_bytes=(0,)):
+    """The summed gradients of a GradCache step for each of `keep_bytes`, and one process's with the same masks."""
     device = samegrad.current_device()
     queries, docs = towers.make_batch(sum(counts), 2, device=device)
     model, plain = (towers.TwoTowers(dropout=dropout).to(device) for _ in range(2))
     names = ("query", "query") if shared else ("query", "doc")
     encoders = {name: wrapped(getattr(model, name), wrapper) for name in dict.fromkeys(names)}
-    for step in range(steps):
+    for step, kept in enumerate(keep_bytes):
         torch.manual_seed(100 * step + dist.get_rank())
         gradcache_step(
             [encoders[name] for name in names],
             [mine(queries, counts), mine(docs, counts, 2)],
             lambda q, d: contrastive_loss(q, d, model.log_scale.exp()),
             chunk_size,
-            keep_bytes=keep_bytes,
+            keep_bytes=kept,
         )
         parts = [], []
         for rank, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):

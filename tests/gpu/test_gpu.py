@@ -92,8 +92,8 @@ def test_lesson_02_token_weighting(pool):
 
 @pytest.mark.parametrize("wrapper", ["plain", "ddp", "fsdp"])
 def test_lesson_03_gradcache_with_dropout(pool, wrapper):
-    steps.assert_cached_step_exact(pool, counts_for(pool), wrapper, dropout=0.3, steps=2)
-    steps.assert_cached_step_exact(pool, counts_for(pool), wrapper, dropout=0.3, steps=2, keep_bytes=math.inf)
+    steps.assert_cached_step_exact(pool, counts_for(pool), wrapper, dropout=0.3, keep_bytes=[0, 0])
+    steps.assert_cached_step_exact(pool, counts_for(pool), wrapper, dropout=0.3, keep_bytes=[math.inf] * 2)
 
 
 @pytest.mark.parametrize(("dtype", "use_scaler"), [(torch.bfloat16, False), (torch.float16, True)])

@@ -33,10 +33,11 @@ def test_any_split_gives_the_one_process_gradient(sized_pool, size, wrapper):
     for seed in range(4):
         plan = random.Random(f"{seed} {size} {wrapper}")
         counts = plan.sample([7, 0, 3, 1][:size], size)
-        options = {"shared": bool(seed % 2), "dropout": 0.3 * (seed // 2), "steps": plan.randint(1, 3)}
+        # The steps, with and without kept graphs, accumulate in one model, which is wrapped and tried only once.
+        kept = [math.inf, 1500, 3000, math.inf][(seed + size) % 4]
+        keep_bytes = [[0, kept, kept], [kept, 0], [kept, 0], [0, kept]][seed]
+        options = {"shared": bool(seed % 2), "dropout": 0.3 * (seed // 2), "keep_bytes": keep_bytes}
         calls.append(functools.partial(steps.cached_step, counts, wrapper, plan.randint(1, 4), **options))
-        options |= {"steps": 3, "keep_bytes": [math.inf, 1500, 3000, math.inf][(seed + size) % 4]}
-        calls.append(functools.partial(steps.cached_step, counts, wrapper, 2, **options))
     # In one cell, a collective that has been made before takes the guard's shortcut.
     for on_ranks in zip(*sized_pool.run(lambda: [call() for call in calls])):
         steps.assert_exact_replicas(on_ranks)

@@ -32,6 +32,11 @@ def uneven(seed, size):
     return counts
 
 
+def in_one_cell(pool, function, cases):
+    """For each case, the ranks' results. A collective that a cell has made before takes the guard's shortcut."""
+    return zip(*pool.run(lambda: [function(*case) for case in cases]))
+
+
 def test_kernels_work_without_a_process_group():
     rows = torch.ones(2, 3)
     assert gather_with_grad(rows) is rows and gather_with_grad(torch.tensor(2.0)).tolist() == [2]
@@ -50,12 +55,14 @@ def test_gather_of_any_shape(sized_pool, size):
         (gathered * weights[dist.get_rank()]).sum().backward()
         return gathered.detach(), local.grad
 
+    cases = []
     for seed in range(8):
         counts = uneven(seed, size) if seed else [0] * size
         torch.manual_seed(seed)
         whole = torch.randn(sum(counts), *[(), (3,), (2, 3)][seed % 3], dtype=torch.float64)
-        weights = torch.randn(size, *whole.shape, dtype=torch.float64)
-        gathered, grads = zip(*sized_pool.run(step, whole, weights, counts))
+        cases.append((whole, torch.randn(size, *whole.shape, dtype=torch.float64), counts))
+    for (whole, weights, _), on_ranks in zip(cases, in_one_cell(sized_pool, step, cases), strict=True):
+        gathered, grads = zip(*on_ranks)
         assert all(torch.equal(each, whole) for each in gathered)
         torch.testing.assert_close(torch.cat(grads), weights.sum(0), rtol=0, atol=1e-14)
 
@@ -111,9 +118,10 @@ def test_bad_input_on_one_rank_raises_on_all(pool, call, message):
 
 @every_size
 def test_contrastive_loss_gives_the_global_mean(sized_pool, size):
-    for seed in range(8):
-        counts, docs_per_query, symmetric = uneven(seed, size), seed % 3 + 1, bool(seed % 2)
-        grads, losses, accuracies = zip(*sized_pool.run(steps.contrastive_step, counts, docs_per_query, symmetric))
+    cases = [(uneven(seed, size), seed % 3 + 1, bool(seed % 2)) for seed in range(8)]
+    results = in_one_cell(sized_pool, steps.contrastive_step, cases)
+    for (counts, docs_per_query, symmetric), on_ranks in zip(cases, results, strict=True):
+        grads, losses, accuracies = zip(*on_ranks)
         queries, docs = towers.make_batch(sum(counts), docs_per_query)
         assert_exact(grads, towers.reference_gradients(queries, docs, symmetric))
         q, d, scale = towers.TwoTowers()(queries, docs)
@@ -124,10 +132,12 @@ def test_contrastive_loss_gives_the_global_mean(sized_pool, size):
 
 @every_size
 def test_token_weighting(sized_pool, size):
+    cases = []
     for seed in range(4):
         counts = uneven(seed, size)
-        lengths = [9, *random.Random(seed).choices(range(9), k=sum(counts) - 1)]
-        assert_exact(sized_pool.run(steps.token_step, lengths, counts, seed % 2 + 1), steps.token_reference(lengths))
+        cases.append(([9, *random.Random(seed).choices(range(9), k=sum(counts) - 1)], counts, seed % 2 + 1))
+    for (lengths, *_), on_ranks in zip(cases, in_one_cell(sized_pool, steps.token_step, cases), strict=True):
+        assert_exact(on_ranks, steps.token_reference(lengths))
 
 
 @pytest.mark.parametrize(
