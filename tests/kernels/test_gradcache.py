@@ -26,7 +26,7 @@ def loss_of(model):
     return lambda q, d: contrastive_loss(q, d, model.log_scale.exp())
 
 
-@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("size", [1, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3)), 4])
 @pytest.mark.parametrize("wrapper", ["plain", "ddp", "ddp_find_unused", "ddp_hidden", "fsdp", "fsdp_hidden"])
 def test_any_split_gives_the_one_process_gradient(sized_pool, size, wrapper):
     calls = []
@@ -124,6 +124,7 @@ def test_the_random_stream_moves_on_as_after_one_forward():
     assert torch.rand(1) == after and not loss.requires_grad
 
 
+@pytest.mark.slow
 def test_memory_follows_the_chunk_size():
     model, batch = towers.TwoTowers(hidden=4096), towers.make_batch(64)
     full = peak_saved_bytes(lambda: loss_of(model)(*model(*batch)[:2]).backward(), model)
