@@ -103,12 +103,16 @@ def _may_be_written(buffer: torch.Tensor) -> bool:
 
 def states_of(values: Iterable[Any]) -> GeneratorStates:
     """The states of those of the values that generate random numbers, as pickle would save them."""
-    return {each: getattr(each, "bit_generator", each).__reduce__()[2] for each in values if type(each) in _GENERATORS}
+    return {each: _holder_of_state(each).__reduce__()[2] for each in values if type(each) in _GENERATORS}
 
 
 def rewind(states: GeneratorStates) -> None:
     for generator, state in states.items():
-        getattr(generator, "bit_generator", generator).__setstate__(state)
+        _holder_of_state(generator).__setstate__(state)
+
+
+def _holder_of_state(generator: Any) -> Any:
+    return generator.bit_generator if type(generator) is np.random.Generator else generator
 
 
 class GradientSnapshot:

@@ -12,6 +12,7 @@ from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, digest, exchange
 from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.ownership import Owners
+from samegrad.kernels._common.torch_internals import delays_all_reduce
 from samegrad.kernels.data_parallel import equality
 from samegrad.kernels.data_parallel.step import Candidate, ReplicatedStep, keys_of
 
@@ -40,8 +41,7 @@ class WrappedStep(ReplicatedStep):
         modules = [module for module in modules if module not in self.state.modules]
         owners = Owners(*modules)
         for module in modules:
-            is_ddp = isinstance(module, DistributedDataParallel)
-            if is_ddp and (module.static_graph or torch_internals.delays_all_reduce(module)):
+            if isinstance(module, DistributedDataParallel) and (module.static_graph or delays_all_reduce(module)):
                 raise ValueError(
                     "GradCache runs many backwards a step, which DDP does not allow with static_graph=True or "
                     "delay_all_reduce_named_params."
