@@ -59,7 +59,7 @@ class Means:
             elif any(map(float, divisors)):  # one term of the loss has nothing to average, and another has
                 raise ValueError(_UNEQUAL)
 
-        def judge(by_rank: list[tuple[float, ...]]) -> None:
+        def judge(by_rank: list[Any]) -> None:
             totals, least, greatest, tolerances = zip(*by_rank)
             if max(greatest) - min(least) > max(tolerances):
                 raise ValueError(_UNEQUAL)
