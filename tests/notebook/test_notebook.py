@@ -118,6 +118,7 @@ def test_an_edit_that_cannot_travel_is_reported_once(kernel):
 
 @pytest.mark.slow
 def test_autoreload_reaches_the_workers(kernel, tmp_path):
+    pytest.importorskip("IPython.extensions.autoreload")  # that of IPython 7 does not load on Python 3.12
     file = tmp_path / "only_on_workers.py"
     file.write_text("def value(): return 1\nclass Thing:\n    def value(self): return 1")
     kernel.run(f"import sys\nsys.path.append({str(tmp_path)!r})\n%load_ext autoreload\n%autoreload 2")
