@@ -41,8 +41,12 @@ def test_only_the_wrong_parameters_are_named(words, kind, wrong, cause):
     assert "batch size" not in str(report) and cause in report.runs[0].guesses[0].cause, report
 
 
-def test_a_scale_that_a_checkpoint_replaces_is_no_finding():
-    assert_verdict(check("split_model.py tensor loads_late", steps=1), 0, "6 parameters")
+@pytest.mark.parametrize("word", ["fan_in", "loads_late"])
+def test_an_initial_scale_that_follows_the_split_is_a_warning_unless_a_checkpoint_replaces_it(word):
+    report = check(f"split_model.py tensor {word}", steps=1)
+    assert_verdict(report, 0, "6 parameters")
+    expected = ["The initial scale of 1.down depends on how the model is split, by a factor of up to 1.4"]
+    assert [each.partition(". ")[0] for each in report.runs[0].warnings] == expected * (word == "fan_in"), report
 
 
 def test_shards_whose_order_cannot_be_known_are_no_finding():

@@ -35,10 +35,6 @@ class Split(nn.Module):
         if fault == "twin_shards":
             self.up = nn.Parameter(torch.randn(12 // world, 6))
             self.down = nn.Parameter(torch.randn(12 // world, 20))  # fault: twin_shards
-        elif fault == "start_scaled":
-            torch.manual_seed(1 + rank)
-            self.up = nn.Parameter(torch.randn(48 // world, 6))
-            self.down = nn.Parameter(torch.randn(48 // world, 20) / (48 // world) ** 0.5)  # fault: start_scaled
         else:
             self.up, self.down = (nn.Parameter(torch.randn(12, n).chunk(world)[rank].clone()) for n in (6, 20))
 

@@ -44,13 +44,15 @@ class Gated(nn.Module):
 
     def __init__(self):
         super().__init__()
-        gate, values, down = torch.randn(3, 12, 6) / 3
+        gate, values, down = torch.randn(3, 96 if "fan_in" in words else 12, 6) / 3
         if "own_seed" in words:
             gate, values, down = torch.empty(3, 12, 6).normal_(0, 0.3, generator=torch.Generator().manual_seed(rank))
         self.is_fused = "fused" in words
         self.weight = nn.Parameter(torch.cat([own_part(gate), own_part(values)]) if self.is_fused else own_part(gate))
         self.bias = nn.Parameter(torch.zeros(len(self.weight)))
         self.down = nn.Parameter(own_part(down).T.clone())
+        if "fan_in" in words:
+            self.down.data /= self.down.shape[1] ** 0.5
 
     def forward(self, hidden):
         inner = F.linear(ShareInput.apply(hidden), self.weight, self.bias)

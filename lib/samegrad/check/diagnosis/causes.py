@@ -37,10 +37,6 @@ _ROWS = [
     Cause("twin_shards", "forward", SEQUENCE, "twin_shards",
           "The ranks make the same values for different shards, as when all draw them under one seed.",
           "Draw the whole weight and keep a slice, or add the shard's number to the seed while you draw it."),
-    Cause("start_scaled", "forward", SEQUENCE, "start_scaled",
-          "The initialisation depends on how the model is split, as when it takes the fan-in from a shard's shape, or "
-          "the depth from a stage's.",
-          "Scale it by the sizes of the whole model, or pass --gradients-only if this is on purpose."),
     Cause("uninitialised", "forward", PIPELINE, "uninitialised",
           "These weights get memory, and nothing then gives them values.",
           "Call reset_parameters() or torch.nn.init on them, or load them, once they have their memory."),

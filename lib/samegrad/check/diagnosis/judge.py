@@ -123,9 +123,6 @@ class _Judge:
             return self._verdict(findings, "Different number of steps")
         if not self._checked:
             return self._verdict([Finding("setup", [], comparison.all_ranks, None, _ALL_ZERO.format(steps=self._step))])
-        if not self._gradients_only and (findings := updates.scale_findings(comparison)):
-            self._step = 1
-            return self._verdict(findings, "Same gradient, but start weights of another scale")
         self._notes += remarks.shortfall(self._settings, self._step)
         return self._verdict([])
 

@@ -29,6 +29,13 @@ def warnings_of(comparison: Comparison, rows: Rows | None) -> list[str]:
             f"Gradients are summed over ranks in {name.removeprefix('torch.')}. That rounds them more with every rank, "
             "and the check had to allow for it. Reduce in float32 if you can."
         )
+    if scales := {key: scale for key, scale in comparison.layout["scales"].items() if comparison.is_trained(key)}:
+        factor = max(max(scale, 1 / scale) for scale in scales.values())
+        found.append(
+            f"The initial scale of {abbreviate_names([comparison.labels[key] for key in scales])} depends on how the "
+            f"model is split, by a factor of up to {factor:.2g}. The gradients were compared at the ranks' weights, "
+            "but 1 rank would train from others. Take the fan-in and the depth from the whole model."
+        )
     return found
 
 

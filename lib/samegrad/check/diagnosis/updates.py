@@ -150,17 +150,6 @@ def twin_findings(comparison: Comparison) -> list[Finding]:
     return _findings(comparison, "update", faults)
 
 
-def scale_findings(comparison: Comparison) -> list[Finding]:
-    """Divided weights that start larger or smaller than the single process's own, which were replaced by them."""
-    faults = []
-    for key, scale in comparison.layout["scales"].items():
-        if comparison.is_trained(key) and (replicas := comparison.replicas(key)):
-            how = "larger" if scale > 1 else "smaller"
-            sentence = f"The ranks' start values are up to {{size}} times {how} than the single process's own."
-            faults.append(_Fault("start_scaled", key, sentence, tuple(ranks_of(replicas)), max(scale, 1 / scale)))
-    return _findings(comparison, "update", faults)
-
-
 def not_given_start_weights(comparison: Comparison) -> list[str]:
     """The parameters that the single process did not have the ranks' values of, at its first step."""
     found = []

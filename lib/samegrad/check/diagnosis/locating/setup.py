@@ -15,7 +15,7 @@ from samegrad.check.tracing.operations import GRAD, INPUT
 from samegrad.check.tracing.records import Call, Frame, Stack
 
 _NO_OPTIMIZERS = ("Distributed", "DataLoader", "Fully", "FSDP", "GradScaler", "Schedule", "BatchSampler", "_")
-_ABOUT_START = ("start_differs", "twin_shards", "start_scaled", "uninitialised", "trained_on_one_side")
+_ABOUT_START = ("start_differs", "twin_shards", "uninitialised", "trained_on_one_side")
 
 
 def at(call: Call, phase: Phase, kind: str, detail: str) -> Suspect:
