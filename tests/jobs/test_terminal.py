@@ -66,9 +66,10 @@ import os, sys, time, torch
 rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
 os.write(1, f"drew {torch.rand(2).tolist()}\\n".encode())
 print(__name__, *sys.argv, os.getpid(), file=open(f"{attempt}-{rank}", "w"))
-while attempt == "0" or rank == "0" or not os.path.exists("1-0"):
+while attempt == "0" or (rank == "1" and not (os.path.exists("left open") and os.path.getsize("left open"))):
     time.sleep(0.01)
-(left_open := open("left open", "w")).write("kept") / 0
+assert rank == "0"
+(left_open := open("left open", "w")).write("kept")
 """
 
 

@@ -91,26 +91,29 @@ def become_a_rank(agent: Connection) -> str:
 
 def run_as_main(script: str) -> None:
     def leave() -> None:
-        """After the script's own threads and exit handlers. Unloading torch would take half a second more."""
+        """After the script's own threads and exit handlers. Unloading torch would take half a second more.
+
+        A rank that fails takes that time, as a fresh one does, so that the agent first notices a peer that was killed.
+        """
+        if not has_succeeded:
+            return
         for each in (*gc.get_objects(), sys.stdout, sys.stderr):  # without the frozen objects, so these are few
             if issubclass(type(each), io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     each.flush()
-        os._exit(status)
+        os._exit(0)
 
-    status = 1
+    has_succeeded = False
     atexit.register(leave)
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     module.__file__ = script
     try:
         exec(compile(Path(script).read_bytes(), script, "exec"), vars(module))
-        status = 0
-    except SystemExit as request:
-        status = request.code if isinstance(request.code, int) else int(request.code is not None)
-        raise
     except Exception as error:
         below_us = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(below_us), below_us)
+        sys.exit(1)
+    has_succeeded = True
 
 
 def main() -> None:
