@@ -72,6 +72,8 @@ def test_a_script_is_changed_only_where_that_is_unambiguous():
     longer = script.insert("if a:\n    a = 2\n", before="return")
     assert longer.show("f").text == "@wrap\ndef f():\n    a = 1\n    if a:\n        a = 2\n    return a\n"
     assert longer.changes_since(script).text == "     a = 1\n+    if a:\n+        a = 2\n     return a\n"
+    coloured = Script("<b>\n").changes_since(Script("<i>\n"))._repr_html_()
+    assert '">-&lt;i&gt;</span>' in coloured and '">+&lt;b&gt;</span>' in coloured and script._repr_html_() is None
     for change, reason in ((lambda: script.edit("def", ""), "2 times"), (lambda: script.show("h"), "It has f, g")):
         with pytest.raises(ValueError, match=reason):
             change()

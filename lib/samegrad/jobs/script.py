@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import difflib
+import html
 import io
 import linecache
 import shlex
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHIPPED = Path(__file__).with_name("scripts")
+_TINTS = {"-": "rgba(213,94,0,0.2)", "+": "rgba(0,158,115,0.2)"}  # these suit a light theme and a dark one
 Edit = tuple[str, str]  # a piece of text, and what takes its place
 
 
@@ -69,8 +71,20 @@ class Script:
     def __repr__(self) -> str:
         return self.text
 
-    def _repr_markdown_(self) -> str:
-        return f"````{self.language}\n{self.text.rstrip()}\n````"
+    def _repr_markdown_(self) -> str | None:
+        """In a smaller font, in which a whole line fits across a notebook."""
+        fenced = f"````{self.language}\n{self.text.rstrip()}\n````"
+        return None if self.language == "diff" else f'<div style="font-size:12px">\n\n{fenced}\n\n</div>'
+
+    def _repr_html_(self) -> str | None:
+        """For a diff, which JupyterLab's Markdown leaves without colour."""
+        lines = (
+            f'<span style="background-color:{_TINTS[line[0]]}">{html.escape(line)}</span>'
+            if line[:1] in _TINTS
+            else html.escape(line)
+            for line in self.text.splitlines()
+        )
+        return '<pre style="font-size:12px">' + "\n".join(lines) + "</pre>" if self.language == "diff" else None
 
 
 def shipped(name: str, edits: Iterable[Edit] = ()) -> Script:
