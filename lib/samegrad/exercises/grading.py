@@ -175,9 +175,9 @@ class Verdict:
         return f"{self._headline}. {self.diagnosis}".strip()
 
     def _repr_html_(self) -> str:
-        """Sentences wrap in a narrow window, and the rows of a table or a traceback do not."""
+        """Sentences wrap in a narrow window, and the rows of a table do not."""
         lines = "".join(
-            f'<div style="white-space:{"pre" if "  " in line else "pre-wrap"}">{html.escape(line) or " "}</div>'
+            f'<div style="white-space:{"pre" if "  " in line.strip() else "pre-wrap"}">{html.escape(line) or " "}</div>'
             for line in self.diagnosis.splitlines()
         )
         body = f'<div style="font-family:monospace;overflow-x:auto">{lines}</div>'
