@@ -6,8 +6,8 @@ FRAMEWORKS := $(VENV)/frameworks
 COLAB := $(VENV)/colab
 PIP_INSTALL := -m pip install --constraint constraints.txt
 CPU_WHEELS ?= https://download.pytorch.org/whl/cpu
-# Many tests wait for a timeout or for one process's imports, so two at a time make better use of even two cores.
-SIDE_BY_SIDE ?= -n 2 --dist loadgroup
+# Many tests wait for a timeout or for one process's imports, so three at a time make better use of two cores.
+SIDE_BY_SIDE ?= -n 3 --dist loadgroup
 ON_COLAB = PATH="$(abspath $(COLAB))/bin:$$PATH" $(COLAB)/bin/python -m pytest
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 
