@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from samegrad._runtime import network, processes
+from samegrad._runtime.wire import LOOPBACK
 from samegrad.check.probe.running import uploads
-from samegrad.check.probe.running.jobs import LOOPBACK, Job
+from samegrad.check.probe.running.jobs import Job
 
 _BOOT = str(Path(__file__).parent / "probe" / "boot")
 

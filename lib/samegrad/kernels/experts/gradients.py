@@ -101,9 +101,8 @@ def _norm(parameters: list[Any]) -> torch.Tensor:
         norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
         placements = gradient.placements if is_sharded(gradient) else ()
         parts = [gradient.device_mesh.size(axis) for axis, each in enumerate(placements) if not each.is_replicate()]
-        squares += norm.double().square() / (
-            size_of(None) // math.prod(parts)
-        )  # so many ranks hold each of its numbers
+        copies = size_of(None) // math.prod(parts)  # the ranks that hold each of its numbers
+        squares += norm.double().square() / copies
     if size_of(None) > 1:
         dist.all_reduce(squares)
     return squares.sqrt()

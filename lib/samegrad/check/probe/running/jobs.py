@@ -13,7 +13,6 @@ from typing import TypedDict
 
 from samegrad.check.records import Settings
 
-LOOPBACK = "127.0.0.1"
 PARENT = -1  # in place of a rank: the process of a script that starts its own ranks
 
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from samegrad.check.probe.running.jobs import LOOPBACK, PARENT, Job
+from samegrad._runtime.wire import LOOPBACK
+from samegrad.check.probe.running.jobs import PARENT, Job
 
 _SLURM_TASKS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE")
 _SLURM_TASKS_IF_SET = ("SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from samegrad._runtime.wire import LOOPBACK
 from samegrad.check.probe.patches import wrap
-from samegrad.check.probe.running.jobs import LOOPBACK, Job
+from samegrad.check.probe.running.jobs import Job
 
 _STORE_ARGUMENTS = ("host_name", "port", "world_size", "is_master", "timeout")
 
