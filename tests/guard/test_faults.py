@@ -264,6 +264,18 @@ def test_a_lost_worker_is_named_and_replaced(pool, statement, how, capsys):
     assert not alive(old)
 
 
+def test_a_lost_worker_is_blamed_even_if_its_peers_errors_come_first(pool):
+    source = (
+        "if rank == 2:\n"
+        "    try: dist.barrier()\n"
+        "    finally: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "raise RuntimeError('Connection closed by peer')"
+    )
+    error = fail(pool, source, samegrad.PoolError, restarted=True)
+    assert (type(error), error.ranks) == (samegrad.PoolError, [2])
+    assert str(error).index("killed by SIGKILL") < str(error).index("Connection closed by peer")
+
+
 def test_workers_are_replaced_after_a_sticky_cuda_error(pool):
     source = "if rank == 1: raise torch.AcceleratorError('CUDA error: {}')\ndist.barrier()"
     fail(pool, source.format("invalid configuration argument"), samegrad.WorkerError)

@@ -32,17 +32,20 @@ def failure(ending: Done | Lost, interrupted: bool) -> BaseException | None:
     fault, errors, restarted = ending["fault"], ending["errors"], ending["kind"] == "lost"
     if not (fault or errors or restarted or interrupted):
         return None
-    if ending["kind"] == "lost":
-        text, lost_ranks = _paragraphs(describe(fault, errors), ending["reason"], RESTARTED), ending["ranks"]
+    if ending["kind"] == "done":
+        text = _paragraphs(describe(fault, errors), _KEPT)
+    elif ending["ranks"] and not interrupted:
+        # A worker's death breaks its peers' collectives, and their errors may well arrive before the news of it.
+        return PoolError(_paragraphs(ending["reason"], describe(fault, errors), RESTARTED), ending["ranks"], True)
     else:
-        text, lost_ranks = _paragraphs(describe(fault, errors), _KEPT), []
+        text = _paragraphs(describe(fault, errors), ending["reason"], RESTARTED)
     if interrupted:
         return Interrupted(text)
     if errors:
         return WorkerError(text, [rank for rank, _ in errors], restarted)
     if fault.get("type") == "collective":
         return CollectiveError(text, fault["ranks"], restarted)
-    return PoolError(text, lost_ranks, restarted)
+    return PoolError(text, restarted=restarted)
 
 
 def _paragraphs(*parts: str) -> str:

@@ -14,12 +14,13 @@ class Relay:
         self._members, self._monitor = members, monitor
         self._watch = Watch(0, members.tell_worker)
         self._has_condemned = False
+        self._condemned_after_fault = False
 
     def watch_new_group(self, size: int) -> None:
         self._watch = Watch(size, self._members.tell_worker)
 
     def forget_workers(self) -> None:
-        self.cell, self._has_condemned = None, False
+        self.cell, self._has_condemned, self._condemned_after_fault = None, False, False
         self._monitor.reset()
 
     def interrupt(self, message: messages.Interrupt) -> None:
@@ -76,7 +77,7 @@ class Relay:
                 homes[rank].peer.send(messages.Nudge(kind="nudge", rank=rank))
         stuck = self.cell.stuck(self._monitor)
         if stuck and not self._has_condemned:  # one death replaces all the workers
-            self._has_condemned = True
+            self._has_condemned, self._condemned_after_fault = True, bool(fault)
             rank, reason = min(stuck.items())
             homes[rank].peer.send(messages.Condemn(kind="condemn", rank=rank, reason=reason))
 
@@ -85,8 +86,10 @@ class Relay:
         self.cell = None
         self._members.tell_driver(messages.Done(kind="done", fault=fault, errors=errors))
 
-    def report_lost(self, reason: str, ranks: list[int]) -> None:
+    def report_lost(self, reason: str, dead: list[int]) -> None:
+        """A dead worker is at fault, unless it was killed because it would not stop for an earlier fault."""
         fault, errors = self._trouble()
+        ranks = [] if self._condemned_after_fault else dead
         self._members.tell_driver(messages.Lost(kind="lost", reason=reason, ranks=ranks, fault=fault, errors=errors))
 
     def _trouble(self) -> tuple[messages.Fault, list[tuple[int, str]]]:
