@@ -8,10 +8,10 @@ from torch import nn
 
 import samegrad
 from samegrad.kernels import MixtureOfExperts, reduce_moe_gradients, token_weighted
-from samegrad.kernels._common.groups import whole
 from samegrad.workloads.experts import dense_mixture
 from samegrad.workloads.mesh import make_mesh
 from samegrad.workloads.seeding import seeded
+from support import whole
 
 WIDTH = 6
 

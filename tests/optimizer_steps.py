@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 import samegrad
 from samegrad import kernels
-from samegrad.kernels._common.groups import whole
 from samegrad.workloads import gpt
 from samegrad.workloads.mesh import make_mesh
+from support import whole
 
 
 def build(kind="sharded", tp=1, mesh=None, **sizes):

@@ -22,6 +22,10 @@ def dense_attention(query, key, value, lengths, scale=None, window=None, causal=
     return scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(dim=-1) @ value[:, shared]
 
 
+def dense_packed(inputs, lengths, scale, window=None):
+    return dense_attention(*inputs, lengths, scale, window)
+
+
 def own_places(sizes, zigzag):
     """Deals the stream out token by token: from its start, and in a zigzag every second token from its end."""
     remaining, shards = list(range(sum(sizes))), []
@@ -82,9 +86,9 @@ def fused_errors(dtype):
     for window in (None, 20):
         found += errors(tensors, lengths, sizes, True, dtype, window=window)
         results = []
-        for attend, kind in ((attention.packed_attention, dtype), (dense_attention, torch.float64)):
+        for attend, kind in ((attention.packed_attention, dtype), (dense_packed, torch.float64)):
             leaves = [each.detach().to(kind).requires_grad_() for each in inputs]
-            output = attend(*leaves, lengths, window=window)
+            output = attend(leaves, lengths, None, window)
             results.append([output, *torch.autograd.grad(output, leaves, weights.to(kind))])
         found += [((got - want).norm() / want.norm()).nan_to_num(torch.inf).item() for got, want in zip(*results)]
     fused = [choose(weights.device, dtype, 32) for choose in (ring.fused_attention, attention.fused_packed_attention)]

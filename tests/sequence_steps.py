@@ -5,11 +5,11 @@ import torch.distributed as dist
 
 import samegrad
 from samegrad.kernels import sft_step
-from samegrad.kernels._common.groups import whole
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.mesh import make_mesh
 from samegrad.workloads.sft import make_sft_batch, padded_step
 from samegrad.workloads.towers import gradients
+from support import whole
 
 LENGTHS = [[7, 2, 11], [5, 0, 3], [1, 1, 1], [9, 4, 6], [3, 8, 2], [2, 2, 12], [4, 1, 5], [6, 6, 6]]
 

@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import samegrad
 from samegrad.kernels import all_reduce_gradients, broadcast_weights, contrastive_loss, gradcache_step, token_weighted
-from samegrad.kernels._common.groups import whole
 from samegrad.workloads import tokens, towers
+from support import whole
 
 
 def mine(rows, counts, each=1):

@@ -162,3 +162,7 @@ class Kernel:
             if interrupt_on and interrupt_on in reply.stdout + str(reply.updates):
                 interrupt_on = None
                 self.manager.interrupt_kernel()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "placements") else tensor

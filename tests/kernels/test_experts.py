@@ -11,7 +11,7 @@ from expert_steps import Net, backward, make_tokens, mesh_with, weights_of
 from samegrad import kernels
 from samegrad.kernels import MixtureOfExperts, reduce_moe_gradients
 from samegrad.kernels._common.groups import local
-from samegrad.kernels.experts import weights
+from samegrad.kernels.experts import core
 from samegrad.workloads.experts import dense_mixture
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_random_batches_equal_the_dense_mixture(sized_pool, ep):
 @on_four_ranks
 def test_experts_gradients_that_are_too_large_are_noticed(sized_pool):
     def broken():
-        with mock.patch.object(weights, "_with_share_of_gradient", lambda weight, ranks: weight):
+        with mock.patch.object(core, "_with_share_of_gradient", lambda weight, ranks: weight):
             return expert_steps.largest_error(2, range(12, 16))
 
     assert min(sized_pool.run(broken)) > 0.1

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from ring_steps import dense_attention
+from ring_steps import dense_attention, dense_packed
 from samegrad.kernels import ring_attention, ulysses_attention
 from samegrad.kernels.sequence import attention, ring, torch_internals
 
@@ -75,10 +75,10 @@ def test_packed_documents_take_one_call_unless_it_is_missing_or_wrong(monkeypatc
         assert_right(ulysses_attention, window=2)
         return attention.fused_packed_attention(torch.device("cpu"), torch.float64, 4)
 
-    assert use(dense_attention) is dense_attention
+    assert use(dense_packed) is dense_packed
     assert use(torch_internals.variable_length_attention) is None
     with pytest.warns(UserWarning, match="variable-length attention is off by"):
-        assert use(lambda *arguments: dense_attention(*arguments[:-1])) is None  # it ignores the window
+        assert use(lambda *arguments: dense_packed(*arguments[:-1])) is None  # it ignores the window
 
 
 def test_the_calls_to_the_gpu_kernels_fit_their_signatures():
@@ -88,5 +88,5 @@ def test_the_calls_to_the_gpu_kernels_fit_their_signatures():
         output, log_sum = kernel.attend([query, key, key], False, 0.5)
         gradients = kernel.differentiate([query, query, key, key, output.float()], log_sum, False, 0.5)
         assert log_sum.shape == (1, 2, 37) and [each.shape for each in gradients] == [query.shape, key.shape, key.shape]
-    output = torch_internals.variable_length_attention(key.requires_grad_(), key, key, [30, 40], None, 5)
+    output = torch_internals.variable_length_attention([key.requires_grad_(), key, key], [30, 40], None, 5)
     assert output.shape == key.shape and output.requires_grad

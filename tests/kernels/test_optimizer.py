@@ -270,7 +270,7 @@ def test_the_norm_and_an_overflow_span_all_parts_of_the_model(sized_pool):
             return weights(model) | {"norms": torch.stack(norms)}
         mesh = make_mesh(torch.device("cpu"), dp=2, pp=2)
         pipeline = Pipeline(model, mesh, loss_fn, microbatches=2, schedule=schedule)
-        with pytest.raises(ValueError, match="one stage of a pipeline"):
+        with pytest.raises(ValueError, match="belongs to the pipeline stage"):
             ShardedAdamW(pipeline.parameters(), dist.group.WORLD)
         optimizer, scaler = ShardedAdamW([*pipeline.parameters(), scale], lr=0.05), torch.amp.GradScaler("cpu")
         for index, batch in enumerate([batches[0], *batches]):

@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 import kernel_matrix
 from samegrad import kernels
+from samegrad.kernels._common import ownership as marks
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.exchange import one_verdict
-from samegrad.kernels._common.graph import leaves_of, watch_leaves
-from samegrad.kernels._common.ownership import Owners, differing_tensors, fingerprints, stage_group_of
-from samegrad.kernels._safety.snapshot import GradientSnapshot
+from samegrad.kernels._common.graph import leaves_of
+from samegrad.kernels._common.ownership import Owners, differing_tensors, fingerprints
+from samegrad.kernels._safety.transaction import Transaction
 from support import error_on_every_rank
 
 
@@ -85,8 +86,8 @@ def test_a_stage_s_parameters_are_not_replicas_of_another_stage_s(pool):
         with pytest.raises(ValueError, match="belongs to the pipeline stage on ranks"):
             kernels.all_reduce_gradients(pipeline.parameters())
         assert answers(Owners(), weight, mesh.get_group("dp")) == ("Pipeline", "replicated", False)
-        assert stage_group_of(pipeline._core.stages[dist.get_rank()][0]) is mesh.get_group("dp")
-        assert stage_group_of(model[0]) is None
+        assert marks.stage_groups[pipeline._core.stages[dist.get_rank()][0]]() is mesh.get_group("dp")
+        assert model[0] not in marks.stage_groups
         ownership = Owners().of(weight)
         return ownership.name, ownership.over(None), ownership.stage.is_first_copy
 
@@ -125,11 +126,11 @@ def test_leaves_inside_a_reentrant_checkpoint_are_seen_before_their_gradient_cha
     outer.grad = torch.full((2,), 5.0)
     output = checkpoint(lambda rows: rows * hidden, outer * 2, use_reentrant=True).sum()
     assert [id(leaf) for leaf in leaves_of(output)] == [id(outer)]
-    snapshot = GradientSnapshot()
-    watch_leaves([output], snapshot.add)
-    output.backward()
-    assert hidden.grad is not None and outer.grad.tolist() == [7, 7]
-    snapshot.restore()
+    with pytest.raises(KeyError), Transaction() as step:
+        step.watch([output])
+        output.backward()
+        assert hidden.grad is not None and outer.grad.tolist() == [7, 7]
+        raise KeyError
     assert hidden.grad is None and outer.grad.tolist() == [5, 5]
 
 

@@ -15,8 +15,8 @@ from samegrad.kernels.data_parallel.scaling import global_mean, sum_over_ranks, 
 from samegrad.kernels.data_parallel.sync import all_reduce_gradients
 from samegrad.kernels.experts.gradients import reduce_moe_gradients
 from samegrad.kernels.experts.layer import MixtureOfExperts
+from samegrad.kernels.gradcache.chunking import plan_chunks
 from samegrad.kernels.gradcache.step import gradcache_step
-from samegrad.kernels.gradcache.trimming import plan_chunks
 from samegrad.kernels.pipeline.llama import llama_layers
 from samegrad.kernels.replicas import check_replicas
 from samegrad.kernels.sequence.packing import pack

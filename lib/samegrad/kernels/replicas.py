@@ -12,7 +12,7 @@ from samegrad.kernels._common.blocks import as_bytes, blocks
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, local, rank_in, ranks_of
 from samegrad.kernels._common.ownership import Owners
-from samegrad.kernels._common.torch_internals import persistent_buffer_names
+from samegrad.kernels._common.torch_internals import persistent_buffers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,7 +106,7 @@ def check_replicas(
     with one_verdict(group) as call:
         if isinstance(model, torch.nn.Module):
             owners = Owners(model, accept_experts=True)
-            tensors, unchecked = dict(model.named_parameters()), persistent_buffer_names(model)
+            tensors, unchecked = dict(model.named_parameters()), list(persistent_buffers(model))
         elif hasattr(model, "parameters"):
             owners, unchecked = Owners(), []
             tensors = {owners.of(parameter).name: parameter for parameter in model.parameters()}

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.exchange import exchange_json
 from samegrad.kernels._common.groups import Group, device_of
+from samegrad.kernels.weights.broadcast import Handshake
 from samegrad.kernels.weights.core import Entry, Plan, Weight, plan_messages, transfer
-from samegrad.kernels.weights.handshake import Handshake
 from samegrad.kernels.weights.shards import assign
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by an element's size; larger ones are read as int64

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from samegrad.kernels.weights.broadcast import TornUpdate, Update, run_update, send_everything
-from samegrad.kernels.weights.handshake import Handshake, Options
+from samegrad.kernels.weights.broadcast import Handshake, Options, TornUpdate, Update, run_update, send_everything
 from samegrad.serving.changes import receive_changes
 from samegrad.serving.errors import EngineError
 from samegrad.serving.fields import require_at_least

@@ -6,8 +6,15 @@ from typing import Any, Literal, Self
 import torch
 import torch.distributed as dist
 
-from samegrad.kernels.weights.broadcast import Update, broadcast_weights, run_update, send_everything
-from samegrad.kernels.weights.handshake import Handshake, Options, call_off
+from samegrad.kernels.weights.broadcast import (
+    Handshake,
+    Options,
+    Update,
+    broadcast_weights,
+    call_off,
+    run_update,
+    send_everything,
+)
 from samegrad.serving import sglang
 from samegrad.serving.changes import ChangeSender
 from samegrad.serving.fleet import Fleet

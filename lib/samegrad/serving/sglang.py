@@ -11,8 +11,8 @@ import torch.distributed as dist
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.groups import device_of
 from samegrad.kernels.weights.adapters import has_adapters
+from samegrad.kernels.weights.broadcast import Options, first_on_mesh
 from samegrad.kernels.weights.core import Weight, dtype_name
-from samegrad.kernels.weights.handshake import Options, first_on_mesh
 from samegrad.kernels.weights.inventory import FSDP1_ADVICE, WHOLE, Inventory, mesh_of
 from samegrad.serving.errors import EngineError
 from samegrad.serving.fleet import Fleet

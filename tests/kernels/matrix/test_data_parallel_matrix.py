@@ -20,7 +20,7 @@ from samegrad.kernels import (
     global_mean,
     token_weighted,
 )
-from samegrad.kernels.data_parallel import equality
+from samegrad.kernels.data_parallel import sync
 from samegrad.workloads.mesh import make_mesh
 from steps import mine
 from support import error_on_every_rank
@@ -94,7 +94,7 @@ def test_only_equal_replicas_are_averaged(pool):
             assert model[2].weight.grad.equal(before)
         all_reduce_gradients(model := build())
         torch.optim.SGD(model.parameters()).step()
-        with mock.patch.object(equality, "fingerprints", side_effect=AssertionError("a steady step hashes nothing")):
+        with mock.patch.object(sync, "fingerprints", side_effect=AssertionError("a steady step hashes nothing")):
             all_reduce_gradients(model)
         if is_odd:
             model[0].load_state_dict(nn.Linear(2, 2).state_dict())

@@ -90,7 +90,7 @@ def optimizer_case(cell):
 
     refusal = None
     if cell.wrapper.startswith("fsdp"):
-        refusal = "already spread over this group"
+        refusal = "is sharded over these ranks"
     elif feature in ("norm", "value") and cell.wrapper == "plain":
         refusal = f"clip_grad_{feature}_.*max_norm"
 

@@ -1,6 +1,7 @@
 """Finding the trainable tensors that a backward reaches."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,21 +30,14 @@ def watch_leaves(outputs: Iterable[torch.Tensor], note: Callable[[torch.Tensor],
         if hasattr(node, "variable"):
             note(node.variable)
         elif hasattr(node, "run_function"):
-            node.run_function = _watched(node.run_function, note)
+            node.run_function = partial(_recompute, node.run_function, note)
 
 
-def _watched(recompute: Callable[..., Any], note: Callable[[torch.Tensor], object]) -> Callable[..., Any]:
-    def recompute_and_watch(*inputs: Any) -> Any:
-        def note_unless_input(leaf: torch.Tensor) -> None:
-            if not any(leaf is each for each in inputs):  # the checkpoint's detached copies of its inputs
-                note(leaf)
-
-        result = recompute(*inputs)
-        results = result if isinstance(result, tuple | list) else [result]
-        watch_leaves([each for each in results if isinstance(each, torch.Tensor)], note_unless_input)
-        return result
-
-    return recompute_and_watch
+def _recompute(function: Callable[..., Any], note: Callable[[torch.Tensor], object], *inputs: Any) -> Any:
+    result, own = function(*inputs), set(map(id, inputs))  # the checkpoint's detached copies of its inputs
+    outputs = filter(torch.is_tensor, result if isinstance(result, tuple | list) else [result])
+    watch_leaves(outputs, lambda leaf: id(leaf) in own or note(leaf))
+    return result
 
 
 def nodes_behind(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Process-group questions that also have an answer in a single process."""
+"""Questions to a process group, and collectives on it, that also have an answer in a single process."""
 
 import contextlib
 from typing import Any
@@ -69,6 +69,26 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> torch.Tensor:
-    """All of a tensor. For a DTensor this is a collective."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+def all_reduce(tensor: torch.Tensor, group: Group, **options: Any) -> torch.Tensor:
+    """In place."""
+    if size_of(group) > 1:
+        dist.all_reduce(tensor, group=group, **options)
+    return tensor
+
+
+class AllToAll(torch.autograd.Function):
+    """Sends `sent[r]` rows to rank r, and gets `received[r]` from it.
+
+    That only moves numbers, so the backward moves them back. torch's own is deprecated in newer releases.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: Group) -> torch.Tensor:
+        ctx.way_back = received, sent, group
+        incoming = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(incoming, rows.contiguous(), received, sent, group=group)
+        return incoming
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return AllToAll.apply(grad, *ctx.way_back), None, None, None

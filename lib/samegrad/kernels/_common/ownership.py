@@ -5,11 +5,9 @@ FSDP2's between a forward and its backward. A pipeline's stages and a layer's ex
 module does not know, it refuses.
 """
 
-import functools
 import math
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -29,10 +27,11 @@ if TYPE_CHECKING:
 Layout = Literal["replicated", "sharded", "partial"]
 Manager = Literal["nobody", "DDP", "ignored by DDP", "FSDP1", "FSDP2", "DTensor", "Pipeline"]
 
-_EXPERT_MARK = "samegrad_expert"
-_FINGERPRINT_BLOCK = 1 << 20  # bytes at a time
-# These are not attributes, which would travel with a pickled tensor or a copied module.
-_stage_marks, _stage_groups = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+EXPERT_MARK = "samegrad_expert"  # set on a DTensor that is sharded by expert, over ranks that have their own tokens
+_FACTORS = np.random.RandomState(0).randint(1 << 62, size=1 << 18, dtype=np.int64) * 2 + 1  # odd, for a block's words
+# For a stage's parameters, their marks, and for its modules, a weak reference to the group of its replicas. These are
+# not attributes, which would travel with a pickled tensor or a copied module.
+stage_marks, stage_groups = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,6 @@ class StageMark:
 
     name: str  # in the whole model
     replicas: frozenset[int]  # the ranks that run this stage; the pipeline averages the gradient over them
-    strangers: frozenset[int]  # the ranks that have no copy of it, since they run other layers
     is_first_copy: bool  # False for a tied weight's later copies, which must not count again in a norm
     model: Callable[[], "StagedModel | None"]  # a weak reference, so that a mark keeps no process group alive
 
@@ -61,7 +59,6 @@ class Ownership:
     managed_over: tuple[frozenset[int], ...] = ()  # the ranks along each axis on which the manager reduces the gradient
     mesh_ranks: frozenset[int] = frozenset()  # for a DTensor, all the ranks of its mesh
     stage: StageMark | None = None  # for a parameter of a pipeline's stage, whose manager is "Pipeline"
-    is_expert: bool = False  # sharded by expert; its replicas are the ranks over which it is "replicated"
 
     def over(self, group: Group) -> Layout:
         """How the tensor lies over the ranks of `group`. Ranks that its manager does not span count as replicas."""
@@ -72,7 +69,7 @@ class Ownership:
 
     def require_replicated(self, group: Group, advice: str = "Pass the group of its replicas.") -> None:
         """Raise a ValueError, which ends with `advice`, unless every rank of `group` holds the same part."""
-        if self.stage is not None and not self.stage.strangers.isdisjoint(ranks_of(group)):
+        if self.stage is not None and not self.stage.replicas.issuperset(ranks_of(group)):
             raise ValueError(
                 f"{self.name} belongs to the pipeline stage on ranks {sorted(self.stage.replicas)}, and the other "
                 "ranks hold other layers. Pass the mesh's 'dp' group, or use pipeline.weights() for the whole model."
@@ -131,17 +128,17 @@ class Owners:
 
     def of(self, tensor: torch.Tensor, name: str | None = None) -> Ownership:
         """Raises a ValueError for a tensor that is spread over ranks in a way that is not known here."""
-        name, is_expert = name or self._name(tensor), getattr(tensor, _EXPERT_MARK, False)
-        if is_expert and not self._accept_experts:
+        name = name or self._name(tensor)
+        if hasattr(tensor, EXPERT_MARK) and not self._accept_experts:
             raise ValueError(
                 f"The experts in {name} have other replicas than the rest of the model, which this call does not "
                 "support. Use reduce_moe_gradients, and one of torch's optimizers."
             )
         ownership = self._known.get(tensor) or _of_unwrapped(tensor, name)
         if mark := stage_of(self.gradient_holder(tensor)):
-            elsewhere = ownership.other_shards | mark.strangers
+            elsewhere = ownership.other_shards | (frozenset(ranks_of(None)) - mark.replicas)
             return Ownership(mark.name, "Pipeline", elsewhere, managed_over=(mark.replicas,), stage=mark)
-        return replace(ownership, is_expert=True) if is_expert else ownership
+        return ownership
 
     def gradient_holder(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose `.grad` outlasts the backward: the shard for FSDP2's gathered parameter, else itself."""
@@ -175,11 +172,10 @@ class Owners:
 
 def communicates(modules: Iterable[nn.Module]) -> bool:
     """Whether each forward or backward of these modules is a collective, so that all ranks must run equally many."""
-    checks = (torch_internals.is_fsdp1, torch_internals.is_fsdp2, torch_internals.is_composable_ddp)
     return any(
         hasattr(type(module), "makes_collectives")
         or (isinstance(module, nn.SyncBatchNorm) and module.training)
-        or any(check(module) for check in checks)
+        or torch_internals.is_a(module, torch_internals.FSDP1, torch_internals.FSDP2, torch_internals.COMPOSABLE_DDP)
         for module in modules
     )
 
@@ -190,28 +186,9 @@ def shard_index(tensor: Any) -> tuple[int, ...]:
     return tuple(index for index, placement in zip(here, tensor.placements) if not placement.is_replicate())
 
 
-def mark_as_expert(parameter: torch.Tensor) -> None:
-    """Say that this DTensor is sharded by expert, over ranks that each have their own tokens."""
-    setattr(parameter, _EXPERT_MARK, True)
-
-
-def mark_as_stage(parameter: torch.Tensor, mark: StageMark) -> None:
-    _stage_marks[parameter] = mark
-
-
 def stage_of(tensor: torch.Tensor) -> StageMark | None:
     """None unless the tensor is one of a pipeline's `parameters()`."""
-    return _stage_marks.get(tensor)
-
-
-def mark_stage_modules(stage: nn.Module, dp_group: Group) -> None:
-    for module in stage.modules():
-        _stage_groups[module] = weakref.ref(dp_group)
-
-
-def stage_group_of(module: nn.Module) -> Group:
-    """The ranks that run this module along with this one: a stage's data-parallel group, or None outside a pipeline."""
-    return _stage_groups[module]() if module in _stage_groups else None
+    return stage_marks.get(tensor)
 
 
 def _of_unwrapped(tensor: Any, name: str) -> Ownership:
@@ -255,26 +232,6 @@ def _foreign_layout(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """A 64-bit hash of a tensor's bits and their order, computed on its device. Integer sums are exact everywhere."""
-    values = local(tensor.detach()).to_dense()
-    weights = torch.from_numpy(_weights()[: values.nbytes // 4 + 1]).to(values.device)
-    total = torch.zeros((), dtype=torch.int64, device=values.device)
-    for block in blocks(values, _FINGERPRINT_BLOCK // values.element_size()):
-        data = as_bytes(block)
-        if len(data) % 4 or data.storage_offset() % 4:  # it is read as words of 4 bytes
-            data = torch.cat([data, data.new_zeros(-len(data) % 4)])
-        words = data.view(torch.int32).long()
-        total.mul_(1_000_003).add_(words.mul_(weights[: len(words)]).sum())
-    return total
-
-
-@functools.cache
-def _weights() -> np.ndarray:
-    """An odd random factor for each word of a block."""
-    return np.random.RandomState(0).randint(1 << 62, size=_FINGERPRINT_BLOCK // 4, dtype=np.int64) * 2 + 1
-
-
 def differing_tensors(tensors: Mapping[str, torch.Tensor], group: Group) -> list[str]:
     """The names of the tensors whose values differ between ranks. It is a collective, and all ranks get one answer.
 
@@ -291,6 +248,14 @@ def differing_tensors(tensors: Mapping[str, torch.Tensor], group: Group) -> list
 
 
 def fingerprints(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Each tensor's `fingerprint`, with one wait for the device."""
-    found = [fingerprint(tensor) for tensor in tensors]
-    return torch.stack([each.to(found[0].device) for each in found]).tolist() if found else []
+    """64-bit hashes of the tensors' bits and their order, with one wait for the device. Integer sums are exact."""
+    totals = []
+    for values in (local(tensor.detach()).to_dense() for tensor in tensors):
+        factors = torch.from_numpy(_FACTORS[: values.nbytes // 4 + 1]).to(values.device)
+        totals.append(torch.zeros((), dtype=torch.int64, device=values.device))
+        for data in map(as_bytes, blocks(values, 4 * len(_FACTORS) // values.element_size())):
+            if len(data) % 4 or data.storage_offset() % 4:  # it is read as words of 4 bytes
+                data = torch.cat([data, data.new_zeros(-len(data) % 4)])
+            words = data.view(torch.int32).long()
+            totals[-1].mul_(1_000_003).add_(words.mul_(factors[: len(words)]).sum())
+    return torch.stack([total.to(totals[0].device) for total in totals]).tolist() if totals else []

@@ -1,9 +1,11 @@
-"""The private names of torch that the shared tools and GradCache rely on, in one place."""
+"""The private names of torch that the kernels rely on. Only pipelines and fused attention keep theirs elsewhere."""
 
+import copy
 import functools
 import sys
+import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
+FSDP1, FSDP2, COMPOSABLE_DDP = "torch.FullyShardedDataParallel", "torch.FSDPModule", "torch.DDP"  # for `is_a`
 BatchNorm = _BatchNorm
 pytree = _pytree  # walks over nested tuples, lists and dictionaries, and over transformers' outputs
 # For each of torch's wrappers, the attribute that holds the module inside it.
@@ -45,14 +48,15 @@ def device_types_of(group: Any) -> list[torch.device]:
     return list(group._device_types)
 
 
-def _is_a(package: str, name: str, module: nn.Module) -> bool:
-    """The wrappers' packages are slow to import, and no model can use one before it is imported."""
-    return package in sys.modules and isinstance(module, getattr(sys.modules[package], name))
+def is_a(module: object, *kinds: str) -> bool:
+    """Like `isinstance`, for a class that is optional or slow to import, such as "peft.PeftModel"."""
+    kind: type = type(module)
+    return not bases_of(kind).isdisjoint(kinds)
 
 
-is_fsdp1 = functools.partial(_is_a, "torch.distributed.fsdp", "FullyShardedDataParallel")
-is_fsdp2 = functools.partial(_is_a, "torch.distributed.fsdp", "FSDPModule")
-is_composable_ddp = functools.partial(_is_a, "torch.distributed._composable.replicate", "DDP")
+@functools.lru_cache(maxsize=1024)
+def bases_of(kind: type) -> frozenset[str]:
+    return frozenset(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
@@ -66,7 +70,7 @@ def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
 
 def fsdp1_unit(module: Any) -> Fsdp1Unit | None:
     """None unless the module is a FullyShardedDataParallel wrapper with parameters of its own."""
-    if not is_fsdp1(module) or (handle := module._handle) is None:
+    if not is_a(module, FSDP1) or (handle := module._handle) is None:
         return None
     flat = handle.flat_param
     tensors = [flat, *(flat._params or []), *(flat._shared_params or [])]
@@ -77,41 +81,19 @@ def fsdp1_unit(module: Any) -> Fsdp1Unit | None:
 
 def fsdp2_parameters(module: Any) -> Iterator[Fsdp2Parameter]:
     """The parameters of a `fully_shard` unit, without those of the units inside it. Other modules have none."""
-    for group, parameter in _fsdp2_records(module):
+    for group, parameter in fsdp2_records(module):
         gathered = getattr(parameter, "_unsharded_param", None)
         yield Fsdp2Parameter(parameter.sharded_param, gathered, parameter.mesh_info.mesh, group.reduce_grads)
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
     """FSDP2 leaves the root's parameters gathered after a forward. They have no mesh, and writes to them are lost."""
-    for module in filter(is_fsdp2, modules):
+    for module in (each for each in modules if is_a(each, FSDP2)):
         module.reshard()  # type: ignore[operator]
 
 
-def settle_fsdp2_gradients(module: Any) -> set[torch.Tensor]:
-    """Put the unit's unreduced gradients into the dtype of its reduction. Returns the gathered parameters with one."""
-    found = set()
-    for _, parameter in _fsdp2_records(module):
-        if (gathered := getattr(parameter, "_unsharded_param", None)) is not None:
-            if hasattr(parameter, "to_accumulated_grad_if_needed"):  # newer releases keep them all in `.grad`
-                parameter.accumulate_unsharded_grad_if_needed()
-                parameter.to_accumulated_grad_if_needed()
-            if gathered.grad is not None or getattr(parameter, "unsharded_accumulated_grad", None) is not None:
-                found.add(gathered)
-    return found
-
-
-def expect_fsdp2_reduction(module: Any) -> None:
-    """Leave the unit as a finished backward does. torch 2.16 skips or refuses the reduction after one that failed."""
-    state = module._get_fsdp_state()
-    state._state_ctx.post_backward_final_callback_queued = False
-    state._training_state = type(state._training_state).IDLE
-    for group, _ in _fsdp2_records(module):
-        group._post_backward_pending = True
-
-
-def _fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
-    if is_fsdp2(module):
+def fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
+    if is_a(module, FSDP2):
         state = module._get_fsdp_state()
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         yield from ((group, parameter) for group in groups if group is not None for parameter in group.fsdp_params)
@@ -143,11 +125,6 @@ def sparse_parameters(model: nn.Module) -> set[torch.Tensor]:
     return {table.weight for table in tables if table.sparse}
 
 
-def rebuild_buckets(replica: DistributedDataParallel) -> None:
-    """A collective that DDP runs once, at its first forward with a graph after a reduction."""
-    replica.reducer._rebuild_buckets()
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """A counter that every in-place operation on the tensor, or on a view of it, increases."""
     return 0 if tensor.is_inference() else tensor._version
@@ -158,14 +135,14 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def persistent_buffer_names(model: nn.Module) -> list[str]:
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that `state_dict` holds. Calling that would be a collective under FSDP1."""
-    return [
-        name
+    return {
+        name: buffer
         for prefix, module in model.named_modules()
-        for name, _ in module.named_buffers(prefix, recurse=False)
+        for name, buffer in module.named_buffers(prefix, recurse=False)
         if name.rpartition(".")[2] not in module._non_persistent_buffers_set
-    ]
+    }
 
 
 def has_communication_hook(replica: DistributedDataParallel) -> bool:
@@ -176,8 +153,9 @@ def delays_all_reduce(replica: DistributedDataParallel) -> bool:
     return bool(replica._delay_all_reduce_params)
 
 
-def broadcast_buffers(replica: DistributedDataParallel) -> None:
-    """Do now what DDP would do at the start of its next forward: give all ranks the first rank's buffers."""
+def catch_up(replica: DistributedDataParallel) -> None:
+    """Make the collectives that DDP would make in its next forward: agree on new buckets, and broadcast the buffers."""
+    replica.reducer._rebuild_buckets()
     if replica._check_sync_bufs_pre_fwd():
         replica._sync_buffers()
         replica.require_forward_param_sync = False
@@ -224,3 +202,67 @@ def global_forward_pre_hooks() -> dict[Any, Any]:
 def dtypes_made_by(node: Any) -> set[torch.dtype]:
     """The dtypes of the results of the operation that this node of a graph differentiates."""
     return {metadata.dtype for metadata in node._input_metadata}
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor | None, bool]]:
+    """The name and value of each of the module's own parameters and buffers, and whether it is persistent."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        yield name, tensor, name not in module._non_persistent_buffers_set
+
+
+def other_state(module: nn.Module) -> dict[str, Any]:
+    """What the module puts in a state dict besides parameters and buffers: extra state, or quantised weights."""
+    kind = type(module)
+    saves_as_usual = kind._save_to_state_dict is nn.Module._save_to_state_dict
+    if saves_as_usual and kind.get_extra_state is nn.Module.get_extra_state:
+        return {}
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    return {name: value for name, value in state.items() if name not in module._parameters | module._buffers}
+
+
+def is_gathered_by_fsdp1(module: Any) -> bool:
+    """Whether this is an FSDP1 wrapper inside `summon_full_params`."""
+    return is_a(module, FSDP1) and module.training_state.name == "SUMMON_FULL_PARAMS"
+
+
+def bare_copy(module: nn.Module, whole: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy without wrappers or hooks, with each tensor made `whole`. FSDP does not allow `copy.deepcopy`."""
+    module = unwrap(module)
+    kind = next(kind for kind in type(module).__mro__ if FSDP2 not in bases_of(kind))
+    twin: Any = object.__new__(kind)
+    for name, value in vars(module).items():
+        if name not in ("forward", "_compiled_call_impl"):  # these would call the original
+            vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    nn.Module.__init__(twin)  # empties its tensors, children and hooks
+    for name, parameter in module._parameters.items():
+        twin._parameters[name] = None if parameter is None else nn.Parameter(whole(parameter).clone(), False)
+    for name, buffer in module._buffers.items():
+        twin._buffers[name] = None if buffer is None else whole(buffer).clone()
+    for name, child in children(module):
+        twin._modules[name] = bare_copy(child, whole)
+    return twin
+
+
+class ScalesItsOwnGradients:
+    """Makes GradScaler call `step` on every rank, and leave unscaling and skipping to the optimizer.
+
+    During that call the optimizer has two more attributes: `found_inf`, and `grad_scale`, which is None if the script
+    has already called `unscale_`. torch's fused optimizers use the same protocol.
+    """
+
+    _step_supports_amp_scaling = True
+
+
+def tell_scaler(optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
+    """Replace what the GradScaler that is stepping `optimizer` found on this rank by what all ranks found.
+
+    Otherwise only the rank that overflowed would lower its scale. GradScaler hands the optimizer a copy of its finding,
+    and has deprecated passing itself, so the call stack is the only place where it can be found.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        caller: Any = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(caller, torch.amp.GradScaler) and caller._scale is not None:
+            found = torch.full_like(caller._scale, float(overflowed))
+            caller._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}
+            return

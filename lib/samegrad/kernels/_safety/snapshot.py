@@ -1,4 +1,4 @@
-"""What a forward or a backward may change, saved so that the change can be noticed and undone."""
+"""What a forward may change, saved so that the change can be noticed and undone."""
 
 import random
 from collections.abc import Iterable
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.groups import local
+from samegrad.kernels._common.random_state import RandomState
 
 GeneratorStates = dict[Any, Any]
 
@@ -35,7 +35,7 @@ class SavedBuffer:
     @property
     def is_persistent(self) -> bool:
         """Whether `state_dict` holds it. Other buffers are usually caches."""
-        return self.name in torch_internals.persistent_buffer_names(self.module)
+        return self.name in torch_internals.persistent_buffers(self.module)
 
     @property
     def present(self) -> torch.Tensor | None:
@@ -63,10 +63,11 @@ class SavedBuffer:
                 self.tensor.data = self._values.clone()
 
 
-class ModuleSnapshot:
-    """The buffers of some modules, and the random generators that they hold. Submodules must be listed too."""
+class Snapshot:
+    """The global random state, and some modules' buffers and generators. Submodules must be listed too."""
 
-    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, modules: Iterable[nn.Module] = (), devices: Iterable[torch.device] = ()) -> None:
+        self.random_state = RandomState(devices)
         self.modules: dict[nn.Module, None] = {}  # an ordered set
         self.generators: GeneratorStates = {}
         self._buffers: list[SavedBuffer] = []
@@ -77,7 +78,8 @@ class ModuleSnapshot:
         for module in modules:
             if module not in self.modules:
                 self.modules[module] = None
-                self.generators = states_of(vars(module).values()) | self.generators
+                held = [each for each in vars(module).values() if type(each) in _GENERATORS]
+                self.generators = states_of(getattr(each, "bit_generator", each) for each in held) | self.generators
                 buffers = module.named_buffers(recurse=False)
                 self._buffers += [SavedBuffer(module, *pair) for pair in buffers if not nn.parameter.is_lazy(pair[1])]
 
@@ -85,8 +87,10 @@ class ModuleSnapshot:
         """The buffers whose bits differ now. Each comparison waits for the device, so `only_touched` is quicker."""
         return [each for each in self._buffers if (not only_touched or each.was_touched()) and each.has_changed()]
 
-    def restore(self, *, caches: bool = True) -> None:
+    def restore(self, *, caches: bool = True, random_state: bool = True) -> None:
         """Put everything back. The `caches` are the buffers that `state_dict` leaves out."""
+        if random_state:
+            self.random_state.restore()
         rewind(self.generators)
         for buffer in self._buffers:
             if caches or buffer.is_persistent:
@@ -101,39 +105,11 @@ def _may_be_written(buffer: torch.Tensor) -> bool:
     return (buffer.is_floating_point() and buffer.element_size() > 1) or buffer.numel() <= _LARGEST_COUNTER
 
 
-def states_of(values: Iterable[Any]) -> GeneratorStates:
-    """The states of those of the values that generate random numbers, as pickle would save them."""
-    return {each: _holder_of_state(each).__reduce__()[2] for each in values if type(each) in _GENERATORS}
+def states_of(generators: Iterable[Any]) -> GeneratorStates:
+    """As pickle would save them."""
+    return {generator: generator.__reduce__()[2] for generator in generators}
 
 
 def rewind(states: GeneratorStates) -> None:
     for generator, state in states.items():
-        _holder_of_state(generator).__setstate__(state)
-
-
-def _holder_of_state(generator: Any) -> Any:
-    return generator.bit_generator if type(generator) is np.random.Generator else generator
-
-
-class GradientSnapshot:
-    """The gradients of some tensors as they were, so that a kernel that refuses late can leave them unchanged.
-
-    A gradient that is None costs nothing. One that has been accumulated already costs a copy.
-    """
-
-    def __init__(self) -> None:
-        self._saved = WeakIdKeyDictionary()  # a leaf that one forward makes must be freed with that forward's graph
-
-    def add(self, tensor: torch.Tensor) -> None:
-        """Save this tensor's gradient, unless it has been saved already."""
-        if tensor not in self._saved:
-            self._saved[tensor] = None if tensor.grad is None else tensor.grad.detach().clone()
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for tensor, saved in self._saved.items():
-            present = tensor.grad
-            if saved is not None and present is not None and not saved.is_sparse and present.shape == saved.shape:
-                present.copy_(saved)  # in place, because it may be a view of a wrapper's buffer
-            else:
-                tensor.grad = saved
+        generator.__setstate__(state)

@@ -1,7 +1,6 @@
 """A step that either happens on all ranks, or leaves every rank as it found it."""
 
 from collections.abc import Container, Iterable
-from types import TracebackType
 from typing import Self
 
 import torch
@@ -10,32 +9,34 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.graph import watch_leaves
-from samegrad.kernels._common.random_state import RandomState
-from samegrad.kernels._safety.snapshot import GradientSnapshot, ModuleSnapshot
+from samegrad.kernels._safety.snapshot import Snapshot
 
 
 class Transaction:
     """If its `with` block raises, the gradients, the buffers and the random state are put back.
 
-    It does not communicate. Put whatever may raise on only some ranks inside `one_verdict`.
+    A gradient that has been accumulated already costs a copy. A transaction does not communicate, so put whatever may
+    raise on only some ranks inside `one_verdict`.
     """
 
     def __init__(self, modules: Iterable[nn.Module] = (), devices: Iterable[torch.device] = ()) -> None:
-        self.state = ModuleSnapshot()
-        self.gradients = GradientSnapshot()
-        self._random = RandomState(devices)
-        self._leaves = WeakIdKeyDictionary()  # a leaf that one forward makes is freed with its graph, and drops out
+        self.state = Snapshot([], devices)
+        # The trainable tensors that the watched backwards have reached, in the order found, and the gradients as they
+        # were. A leaf that one forward makes is freed with its graph, and drops out of both.
+        self.leaves, self._gradients = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.add(modules)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is not None:
+    @torch.no_grad()
+    def __exit__(self, raised: type | None, *_: object) -> None:
+        if raised:
             torch_internals.reshard(self.state.modules)
-            self.gradients.restore()
             self.state.restore()
-            self._random.restore()
+            for tensor, saved in self._gradients.items():
+                fits = saved is not None and not saved.is_sparse and getattr(tensor.grad, "shape", None) == saved.shape
+                tensor.grad = tensor.grad.copy_(saved) if fits else saved  # it may be a view of a wrapper's buffer
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""
@@ -43,7 +44,7 @@ class Transaction:
             self.state.add([module])
             unit = torch_internals.fsdp1_unit(module)
             for shard in unit.tensors if unit else (each.shard for each in torch_internals.fsdp2_parameters(module)):
-                self.gradients.add(shard)  # no graph reaches it, but FSDP writes its gradient
+                self._save_gradient(shard)  # no graph reaches it, but FSDP writes its gradient
 
     def watch(self, outputs: Iterable[torch.Tensor], ignoring: Iterable[torch.Tensor] = ()) -> Container[torch.Tensor]:
         """Call it before each backward from `outputs`. It returns that backward's leaves, and saves their gradients."""
@@ -51,13 +52,12 @@ class Transaction:
 
         def note(leaf: torch.Tensor) -> None:
             if leaf not in ignored:
-                self._leaves[leaf] = reached[leaf] = None
-                self.gradients.add(leaf)
+                self.leaves[leaf] = reached[leaf] = None
+                self._save_gradient(leaf)
 
         watch_leaves(outputs, note)
         return reached
 
-    @property
-    def leaves(self) -> list[torch.Tensor]:
-        """The trainable tensors that the watched backwards have reached, in the order found, if they still exist."""
-        return list(self._leaves.keys())
+    def _save_gradient(self, tensor: torch.Tensor) -> None:
+        if tensor not in self._gradients:
+            self._gradients[tensor] = None if tensor.grad is None else tensor.grad.detach().clone()

@@ -11,9 +11,10 @@ forwards it runs. Only a `verdict`, which is the same on all ranks, may decide t
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -26,10 +27,11 @@ from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of, 
 from samegrad.kernels._common.groups import Group, local
 from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels._safety import closeness
-from samegrad.kernels._safety.snapshot import ModuleSnapshot, SavedBuffer
+from samegrad.kernels._safety.snapshot import SavedBuffer, Snapshot
 
 Result = TypeVar("Result")
 Sketches = dict[torch.Tensor, torch.Tensor]  # for each leaf, its gradient reduced to a number for each row
+_remembered: weakref.WeakKeyDictionary[object, dict[Hashable, list[bool]]] = weakref.WeakKeyDictionary()
 
 
 class Outcome(IntEnum):
@@ -45,7 +47,7 @@ class Finding(NamedTuple):
     cause: str = ""
 
 
-class Trial:
+class Trial(contextlib.ExitStack):
     """Inside its `with` block, the modules stay in the mode in which they will train, but with dropout rates of zero.
 
     Compiled code runs uncompiled, since a trial's shapes would each cost a compilation. More digits show smaller
@@ -53,31 +55,24 @@ class Trial:
     """
 
     def __init__(
-        self, modules: Iterable[nn.Module], devices: Iterable[torch.device], *, keep_autocast: bool = False
+        self, modules: Iterable[nn.Module], devices: Collection[torch.device], keep_autocast: bool = False
     ) -> None:
+        super().__init__()
         self.finding = Finding(Outcome.SAME)  # the worst so far, on this rank
         self.error: Exception | None = None  # of the latest run that raised
         self.is_random = False  # whether a run may have drawn random numbers all the same
         self.changed_buffers: list[SavedBuffer] = []  # by any run
-        self._first_modules, self._devices, self._keep_autocast = list(modules), list(devices), keep_autocast
-        self.state, self._random, self._dtypes = ModuleSnapshot(), RandomState(self._devices), _DtypeRecorder()
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        self._stack.enter_context(without_weight_cache())
-        self._stack.enter_context(closeness.without_tf32())
+        self.state, self._devices, self._dtypes = Snapshot([], devices), devices, _DtypeRecorder()
+        self.callback(torch_internals.reshard, self.state.modules)
+        self.add(modules)
+        self.enter_context(without_weight_cache())
+        self.enter_context(closeness.without_tf32())
         if torch_internals.may_be_compiling():
-            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-        weights = [each for module in self._first_modules for each in module.parameters(recurse=False)]
-        if not self._keep_autocast and all(weight.dtype.itemsize >= 4 for weight in weights):
-            for device_type in {device.type for device in self._devices} - {"meta"}:
-                self._stack.enter_context(torch.autocast(device_type, enabled=False))
-        self.add(self._first_modules)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-        torch_internals.reshard(self.state.modules)
+            self.enter_context(torch.compiler.set_stance("force_eager"))
+        weights = [each for module in self.state.modules for each in module.parameters(recurse=False)]
+        if not keep_autocast and all(weight.dtype.itemsize >= 4 for weight in weights):
+            for device_type in {device.type for device in devices} - {"meta"}:
+                self.enter_context(torch.autocast(device_type, enabled=False))
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""
@@ -86,7 +81,7 @@ class Trial:
             for name, rate in list(vars(module).items()):
                 names_a_rate = "drop" in name or (name == "p" and "drop" in type(module).__name__.lower())
                 if names_a_rate and type(rate) is float and 0 < rate < 1:
-                    self._stack.callback(setattr, module, name, rate)
+                    self.callback(setattr, module, name, rate)
                     setattr(module, name, 0.0)
         self.state.add(modules)
 
@@ -94,7 +89,7 @@ class Trial:
         """For the rest of the block. It does not call `eval()`, in which some adapters merge their weights."""
         for module in self.state.modules:
             if module.training:
-                self._stack.callback(setattr, module, "training", True)
+                self.callback(setattr, module, "training", True)
                 module.training = False
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -107,15 +102,14 @@ class Trial:
             self.report(Outcome.COULD_NOT_TRY, f"{type(error).__name__}: {error}")
             return None
         finally:
-            self.is_random = self.is_random or self._random.has_moved() or bool(self.state.generators)
+            self.is_random |= bool(self.state.generators) or RandomState(self._devices) != self.state.random_state
             self.changed_buffers += [each for each in self.state.changed() if each.present is not None]
             self.state.restore()
-            self._random.restore()
 
     @property
     def tolerance(self) -> closeness.Tolerance:
         """For the coarsest dtype that the runs have computed in. Ask inside the block."""
-        return closeness.tolerance(self._dtypes.seen, self._devices[0] if self._devices else torch.device("cpu"))
+        return closeness.tolerance(self._dtypes.seen, next(iter(self._devices), torch.device("cpu")))
 
     def report(self, outcome: Outcome, cause: str) -> None:
         if outcome > self.finding.outcome:
@@ -152,6 +146,14 @@ def mode_of(modules: Iterable[nn.Module]) -> int:
             elif name.endswith("_hooks") and isinstance(value, dict):
                 mode.append(len(value))
     return hash(tuple(mode))
+
+
+def remembered(owner: object, *question: Hashable) -> list[bool]:
+    """A list for the outcomes of trials that asked this `question`. It is kept for as long as `owner` exists."""
+    try:
+        return _remembered.setdefault(owner, {}).setdefault(question, [])
+    except TypeError:  # there can be no weak reference to a built-in function
+        return []
 
 
 def sketch_gradients(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sketches:

@@ -15,7 +15,7 @@ from typing import IO, Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from samegrad.kernels._common.exchange import exchange
+from samegrad.kernels._common.exchange import exchange, one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels.checkpoint.rank_state import RankState
 
@@ -25,43 +25,31 @@ RANK_FILE = "rank-{}.pt"
 
 
 def write(final: Path, state: dict[str, Any], rank_state: RankState, group: Group) -> None:
-    """The folder gets its `final` name last."""
+    """The folder gets its `final` name last. If a phase fails on one rank, the folder is removed and all raise."""
     partial, rank = final.with_suffix(".partial"), rank_in(group)
-
-    @contextlib.contextmanager
-    def phase() -> Iterator[None]:
-        """All ranks finish a phase together. If it fails on one, the folder is removed and all raise."""
-        problem, cause = None, None
-        try:
-            yield
-        except dcp.CheckpointException as error:  # all ranks get this one, and it is not an Exception
-            culprit, (cause, _) = next(iter(error.failures.items()))
-            problem = _describe(cause, culprit)
-        except Exception as error:
-            problem, cause = _describe(error, rank), error
-        if problems := [each for each in exchange(problem, group) if each is not None]:
-            shutil.rmtree(partial, ignore_errors=True)
-            exchange(None, group)  # no rank returns while another is still removing files
-            raise RuntimeError(f"Could not save {final}: {problems[0]}") from cause
-
-    with phase():
-        if rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)  # left by a save that was killed
-            partial.mkdir(parents=True)
-    with phase(), in_one_process_too():
-        dcp.save(state, storage_writer=_Writer(partial), planner=_Planner(rank_state["own"]), process_group=group)
-        with _synced(own_file := partial / RANK_FILE.format(rank)) as stream:
-            torch.save(rank_state, stream)
-        files = [own_file, *partial.glob(f"__{rank}_*.distcp"), *([partial / INDEX] if rank == 0 else [])]
-        own_checksums = {file.name: _checksum(file) for file in files}
-    checksums = {name: value for each in exchange(own_checksums, group) for name, value in each.items()}
-    with phase():
-        if rank == 0:
-            if absent := [name for name in checksums if not (partial / name).exists()]:
-                raise FileNotFoundError(f"{absent[0]} is not there. All ranks must save into one shared folder.")
-            with _synced(partial / CHECKSUMS) as stream:
-                stream.writelines(f"{checksums[name]}  {name}\n".encode() for name in sorted(checksums))
-            partial.rename(final)
+    try:
+        with one_verdict(group), naming_the_cause(rank):
+            if rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)  # left by a save that was killed
+                partial.mkdir(parents=True)
+        with one_verdict(group) as call, naming_the_cause(rank):
+            dcp.save(state, storage_writer=_Writer(partial), planner=_Planner(rank_state["own"]), process_group=group)
+            with _synced(own_file := partial / RANK_FILE.format(rank)) as stream:
+                torch.save(rank_state, stream)
+            files = [own_file, *partial.glob(f"__{rank}_*.distcp"), *([partial / INDEX] if rank == 0 else [])]
+            by_rank = call.share({file.name: _checksum(file) for file in files})
+        checksums = {name: value for each in by_rank for name, value in each.items()}
+        with one_verdict(group), naming_the_cause(rank):
+            if rank == 0:
+                if absent := [name for name in checksums if not (partial / name).exists()]:
+                    raise FileNotFoundError(f"{absent[0]} is not there. All ranks must save into one shared folder.")
+                with _synced(partial / CHECKSUMS) as stream:
+                    stream.writelines(f"{checksums[name]}  {name}\n".encode() for name in sorted(checksums))
+                partial.rename(final)
+    except ValueError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        exchange(None, group)  # no rank returns while another is still removing files
+        raise RuntimeError(f"Could not save {final}: {error}") from error
 
 
 class _Planner(dcp.DefaultSavePlanner):
@@ -91,11 +79,19 @@ def _root_cause(error: BaseException) -> BaseException:
     return error.__context__ if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError) else error
 
 
-def _describe(error: BaseException, rank: int) -> str:
-    error = _root_cause(error)
-    text = f"rank {rank} met {type(error).__name__}: {error}"
-    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return f"the disk is full ({text}). Earlier checkpoints are intact." if is_full else text
+@contextlib.contextmanager
+def naming_the_cause(rank: int) -> Iterator[None]:
+    """Turns any error into a ValueError that says which rank met what. torch's own is not even an Exception."""
+    try:
+        with warnings.catch_warnings():  # one process needs no process group
+            warnings.filterwarnings("ignore", "torch.distributed is .*unavailable or uninitialized")
+            yield
+    except (Exception, dcp.CheckpointException) as error:
+        culprit, (cause, *_) = next(iter(getattr(error, "failures", {rank: [error]}).items()))
+        cause = _root_cause(cause)
+        text = f"rank {culprit} met {type(cause).__name__}: {cause}"
+        is_full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise ValueError(f"the disk is full ({text}). Earlier checkpoints are intact." if is_full else text) from cause
 
 
 @contextlib.contextmanager
@@ -157,11 +153,3 @@ def verify(folder: Path, group: Group) -> tuple[dict[str, str], dcp.Metadata]:
         if _checksum(folder / name) != checksums.get(name):
             raise damage(f"{name} does not match its line in {CHECKSUMS}")
     return checksums, index
-
-
-@contextlib.contextmanager
-def in_one_process_too() -> Iterator[None]:
-    """Silences torch's warning that it is working without a process group."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is .*unavailable or uninitialized")
-        yield

@@ -26,7 +26,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from samegrad.kernels._common.exchange import digest, exchange
 from samegrad.kernels._common.groups import Group, is_sharded, ranks_of
 from samegrad.kernels._common.ownership import stage_of
-from samegrad.kernels._common.torch_internals import is_fsdp1
+from samegrad.kernels._common.torch_internals import FSDP1, is_a
 from samegrad.kernels.checkpoint.stored import Stored
 from samegrad.kernels.checkpoint.trained import State, Trained
 from samegrad.kernels.zero.core import PARTS
@@ -155,7 +155,7 @@ def _moment_like(weight: Any, shape: list[int] | None) -> torch.Tensor | None:
 
 def _fsdp1_holder(trained: Trained, has_outside: bool) -> nn.Module | None:
     """Under FSDP1, one module that holds every parameter, which torch's functions need."""
-    if not any(map(is_fsdp1, trained.module.modules())):
+    if not any(is_a(module, FSDP1) for module in trained.module.modules()):
         return None
     outside = nn.ParameterList(trained.outside)
     return nn.ModuleDict({"model": trained.module, "outside": outside}) if has_outside else trained.module

@@ -3,11 +3,9 @@
 import contextlib
 import copy
 import pickle
-import random
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.stateful import Stateful
@@ -15,6 +13,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from samegrad.kernels._common.exchange import digest, exchange, one_verdict
 from samegrad.kernels._common.groups import Group, is_sharded, local, rank_in, size_of
 from samegrad.kernels._common.ownership import shard_index
+from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels.replicas import hash_tensor
 
@@ -46,37 +45,18 @@ def restore_companions(companions: dict[str, Stateful], states: dict[str, Any], 
         undo.pop_all()
 
 
-def generators() -> dict[str, bytes]:
-    """The global generators of Python, NumPy and torch, and that of this rank's GPU if it uses one."""
-    states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state().tolist()}
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state().tolist()
-    return {name: pickle.dumps(state) for name, state in states.items()}
-
-
-def restore_generators(pickled: Mapping[str, bytes]) -> None:
-    """Those that `pickled` lacks stay as they are."""
-    states = {name: pickle.loads(pickled.get(name, present)) for name, present in generators().items()}
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))
-    if "cuda" in states:
-        torch.cuda.set_rng_state(torch.tensor(states["cuda"], dtype=torch.uint8, device="cpu"))
-
-
-def generators_for(saved: list[RankState], is_resized: bool, group: Group) -> dict[str, bytes]:
-    """This rank's. On another number of ranks, only those that all ranks shared when they saved, and all share now.
+def random_state_for(saved: list[RankState], is_resized: bool, group: Group) -> RandomState:
+    """This rank's. On another number of ranks, only the generators that all ranks shared then and share now are set.
 
     The others follow no rule that could be carried over, so they keep the seeds that the script has given them.
     """
-    if not is_resized:
-        return saved[0]["random"] if saved else {}
-    now = exchange({name: digest(state) for name, state in generators().items()}, group)
-    return {
-        name: state
-        for name, state in saved[0]["random"].items()
-        if all(each["random"].get(name) == state for each in saved) and len({each.get(name) for each in now}) == 1
-    }
+    state = RandomState()
+    now = exchange({name: digest(each) for name, each in state.items()}, group) if is_resized else [{}]
+    for name in state:
+        then = {each["random"].get(name) for each in saved}
+        if len(then) == 1 and len({each.get(name) for each in now}) == 1:
+            state[name] = then.pop() or state[name]
+    return state
 
 
 def find_own_values(state: dict[str, Any], group: Group) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels.checkpoint import folder, optimizers, positions, rank_state
 from samegrad.kernels.checkpoint.stored import Stored
 from samegrad.kernels.checkpoint.trained import Model, State, Trained
@@ -61,7 +62,7 @@ def save_checkpoint(
     with one_verdict(group):
         state = trained.state(later_copies=False) | {"optimizer": optimizers.state_of(trained, group), "step": step}
     own = rank_state.find_own_values(state, group)
-    folder.write(final, state, {"random": rank_state.generators(), "companions": companions, "own": own}, group)
+    folder.write(final, state, {"random": dict(RandomState()), "companions": companions, "own": own}, group)
     return final
 
 
@@ -107,13 +108,13 @@ def load_checkpoint(
     stored.read()
     if by_position and not same_schedule:
         positions.require_same_order(stored, by_position, trained, weights)
-    generators = rank_state.generators_for(stored.rank_states, stored.is_resized, group)
+    generators = rank_state.random_state_for(stored.rank_states, stored.is_resized, group)
 
     rank_state.restore_companions(companions, states, group)
     trained.load(weights)
     restore_optimizer()
     if random_state:
-        rank_state.restore_generators(generators)
+        generators.restore()
     return int(step)
 
 

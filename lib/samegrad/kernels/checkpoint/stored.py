@@ -104,13 +104,12 @@ class Stored:
                 self._load({}, _StretchPlanner(self.stretches))
 
     def _load(self, flat: dict[str, Any], planner: dcp.LoadPlanner | None = None) -> None:
-        """Each rank reads by itself. torch's CheckpointException is not an Exception, so it is translated."""
+        """Each rank reads by itself."""
         try:
-            with folder.in_one_process_too():
+            with folder.naming_the_cause(rank_in(self.group)):
                 dcp.load(flat, checkpoint_id=self.path, planner=planner, no_dist=True)
-        except dcp.CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise RuntimeError(f"{self.path} is damaged: reading it gave {type(cause).__name__}: {cause}") from None
+        except ValueError as error:
+            raise ValueError(f"{self.path} is damaged: {error}") from None
 
 
 class _StretchPlanner(dcp.DefaultLoadPlanner):

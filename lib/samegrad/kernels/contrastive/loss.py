@@ -10,8 +10,7 @@ from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels.contrastive.gather import expect_alike, gather_rows, joining_backward, require_plain_tensors
-from samegrad.kernels.contrastive.symmetric import SymmetricCrossEntropy
-from samegrad.kernels.contrastive.tiled import default_tile_rows, dot_cross_entropy, operands
+from samegrad.kernels.contrastive.tiled import SymmetricCrossEntropy, default_tile_rows, dot_cross_entropy, operands
 
 Scale = float | torch.Tensor
 

@@ -1,14 +1,16 @@
 """The average of gradients over replicas: small tensors share a bucket, and each bucket is one all-reduce."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from samegrad.kernels._common.exchange import exchange
-from samegrad.kernels._common.groups import Group, is_sharded, local, size_of
+from samegrad.kernels._common.groups import Group, all_reduce, is_sharded, local, size_of
+from samegrad.kernels._common.torch_internals import fsdp2_parameters
 
 BUCKET_BYTES = 25 << 20
 # What a rank has for a parameter. The largest value on any rank says what all will have.
@@ -70,3 +72,29 @@ def buckets_of(tensors: Sequence[torch.Tensor], limit: int) -> Iterator[list[tor
         filling.setdefault(kind, []).append(tensor)
         sizes[kind] += tensor.nbytes
     yield from filling.values()
+
+
+def give_zeros_to_partly_used(model: nn.Module, used: Container[torch.Tensor], group: Group) -> None:
+    """Give a gradient of zeros to each parameter that another rank has `used`, and this rank has not.
+
+    FSDP2 reduces whichever gradients a rank has, laid end to end. Ranks that have different ones would wait for
+    one another, or add up unrelated gradients. Call this on all ranks, between a forward and its backward.
+    """
+    gathered = [each.gathered for module in model.modules() for each in fsdp2_parameters(module)]
+    if not gathered or size_of(group) == 1:
+        return
+    used_on_ranks = zip(*exchange([parameter in used for parameter in gathered], group))
+    for parameter, used_on in zip(gathered, used_on_ranks):
+        if any(used_on) and parameter is not None and parameter not in used and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+
+
+@torch.no_grad()
+def total_norm(copies: Mapping[Any, int], device: torch.device | None) -> torch.Tensor:
+    """The L2 norm of all ranks' gradients. Each number of a parameter has `copies`, of which each adds its share."""
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    for parameter in (each for each in copies if each.grad is not None):
+        values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else local(parameter.grad)
+        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+        squares += norm.double().square() / copies[parameter]
+    return all_reduce(squares, None).sqrt()

@@ -104,8 +104,3 @@ class Average:
                     is_dense, is_sparse = is_dense or not more.is_sparse, True
                 if not is_dense:
                     tensor.grad = gradient.to_sparse(1) if is_sparse else None
-
-    def abandon(self) -> None:
-        """Give each tensor its earlier `.grad` back. What the step has added to that is for the caller to undo."""
-        for tensor, gradient in self.earlier.items():
-            tensor.grad = gradient

@@ -4,45 +4,43 @@ import contextlib
 import gc
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
 
 from samegrad.kernels._common.exchange import Verdict, digest, one_verdict
 from samegrad.kernels._common.groups import Group, size_of
-from samegrad.kernels._common.ownership import communicates, fingerprints
+from samegrad.kernels._common.ownership import Owners, communicates, fingerprints
+from samegrad.kernels._common.torch_internals import fsdp2_parameters
 from samegrad.kernels._safety.transaction import Transaction
-from samegrad.kernels.data_parallel.core import reduce_gradients
+from samegrad.kernels.data_parallel.core import give_zeros_to_partly_used, reduce_gradients
 from samegrad.kernels.data_parallel.overlap import Average
 
-
-class Candidate(NamedTuple):
-    """A trainable tensor that no wrapper averages."""
-
-    tensor: torch.Tensor
-    name: str
-    is_input: bool = False  # an input that the ranks do not all hold is each one's own data, and is left alone
+OUTSIDE_FSDP = (
+    "{} is used outside the forward of the FSDP module that holds it, so FSDP would not reduce its gradient. "
+    "Keep what only the loss uses, such as a LogitScale, outside that module."
+)
 
 
 class ReplicatedStep(Transaction):
-    """Inside its block: `begin_average`, then the backwards with `before_last_backward`, and then `finish`."""
+    """Inside its block: set `average`, run the backwards after `before_backward`, and then `finish`."""
 
     def __init__(self, group: Group, modules: Iterable[nn.Module] = (), devices: Iterable[torch.device] = ()) -> None:
-        self.group, self.average = group, Average([], group)
+        self.group, self.average = group, Average([], group)  # all ranks must give it the same tensors in one order
+        self.is_shared: dict[torch.Tensor, bool] = {}  # for each input; the others are this rank's own data
+        self.taken_from_ddp: set[torch.Tensor] = set()
         self.has_other_collectives = False  # in its forwards and backwards, besides those of its modules' wrappers
         self.while_running = contextlib.ExitStack()  # closed after the last backward
         self._refusal: Exception | None = None
         super().__init__(modules, devices)
         self.modules = self.state.modules  # all that the step runs, in the order found
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, raised: type | None, *_: object) -> None:
         self.while_running.close()
-        if error is not None:
-            self.average.abandon()
-        super().__exit__(kind, error, traceback)
+        for tensor, gradient in self.average.earlier.items() if raised else ():
+            tensor.grad = gradient  # it may have moved into a bucket
+        super().__exit__(raised)
 
     def refuse(self, error: Exception) -> None:
         """Raise at the next verdict. Other ranks may be waiting in a later forward's collectives until then."""
@@ -68,44 +66,69 @@ class ReplicatedStep(Transaction):
                 raise self._refusal
             yield verdict
 
-    def begin_average(self, tensors: Sequence[torch.Tensor]) -> None:
-        """All ranks must know that they pass the same tensors in the same order."""
-        self.average = Average(tensors, self.group)
-
-    def before_last_backward(self, outputs: Sequence[torch.Tensor]) -> None:
-        """Buckets leave at times that depend on the rank, so they must not get among other collectives."""
-        if not self.has_other_collectives and not communicates(self.modules):
+    def before_backward(self, outputs: Sequence[torch.Tensor], model: nn.Module, is_last: bool) -> None:
+        """`model` holds the FSDP2 units that the backward from `outputs` passes through."""
+        give_zeros_to_partly_used(model, self.watch(outputs), self.group)
+        # Buckets leave at times that depend on the rank, so they must not get among other collectives.
+        if is_last and not self.has_other_collectives and not communicates(self.modules):
             self.while_running.enter_context(self.average.sending_during(outputs))
 
-    def finish(self, find_others: Callable[[], list[Candidate]]) -> None:
-        """Average the gradients. `find_others` lists the tensors that `begin_average` did not get, and may refuse."""
+    def finish(self) -> None:
+        """Average the gradients, also those of the tensors that `average` does not have."""
         self.while_running.close()
         try:  # as a rule there is nothing to tell, and the last bucket's flag takes the place of a verdict
-            is_routine = bool(self.average.earlier) and self._refusal is None and not find_others()
+            is_routine = bool(self.average.earlier) and self._refusal is None and not self._found_later()
         except Exception as error:
             self.refuse(error)
             is_routine = False
         self.average.send_rest(alarm=not is_routine)
-        others = self._pair(find_others) if self.average.wait() or not is_routine else []
+        others = self._pair() if self.average.wait() or not is_routine else []
         self.average.commit()
         reduce_gradients(others, self.group)
 
-    def _pair(self, find: Callable[[], list[Candidate]], is_last_attempt: bool = False) -> list[torch.Tensor]:
-        """A bare tensor has no name that the ranks share, so they recognise it by its shape and values."""
+    def unaveraged(self, owners: Owners) -> dict[torch.Tensor, str | None]:
+        """The trainable tensors that neither a wrapper nor `average` has, with their names. An input has none."""
+        parameters = dict.fromkeys(each for module in self.modules for each in module.parameters(recurse=False))
+        others = dict.fromkeys(each for each in (*self.is_shared, *self.leaves) if self.is_shared.get(each, True))
+        return {
+            tensor: None if tensor in self.is_shared and tensor not in parameters else owners.of(tensor).name
+            for tensor in parameters | others
+            if is_trainable(tensor) and tensor not in self.average.earlier
+            if tensor in self.taken_from_ddp or owners.of(tensor).needs_average(self.group)
+        }
+
+    def _found_later(self) -> dict[torch.Tensor, str | None]:
+        """After the backwards: what is still to be averaged. Raises a ValueError if a gradient would get past FSDP2."""
+        owners, reached = Owners(*self.modules), set(self.leaves) if size_of(self.group) > 1 else set()
+        for parameter in (each for module in self.modules for each in fsdp2_parameters(module)):
+            left_behind = parameter.reduces and parameter.gathered is not None and parameter.gathered.grad is not None
+            if left_behind or parameter.shard in reached:
+                raise ValueError(OUTSIDE_FSDP.format(owners.of(parameter.shard).name))
+        return self.unaveraged(owners) if size_of(self.group) > 1 else {}
+
+    def _pair(self, is_last_attempt: bool = False) -> list[torch.Tensor]:
+        """A bare tensor has no name that the ranks share, so they recognise it by its shape and values.
+
+        An input that the ranks do not all hold is each one's own data, and is left alone.
+        """
         with self.verdict() as verdict:
-            found = find() if size_of(self.group) > 1 else []
-            keys = keys_of([each.tensor for each in found])
-            required = verdict.share([(key, each.name) for key, each in zip(keys, found) if not each.is_input])
-            inputs = verdict.share({key for key, each in zip(keys, found) if each.is_input})
+            names = self._found_later()
+            keys = dict(zip(names, keys_of(list(names))))
+            required = verdict.share([(keys[each], name) for each, name in names.items() if name is not None])
+            inputs = verdict.share({keys[each] for each, name in names.items() if name is None})
         if problem := _disagreement(required):
             if is_last_attempt:
                 raise ValueError(problem)
-            found.clear()
+            del names, keys
             gc.collect()  # the odd one may be a forward's own leaf, which only a reference cycle keeps alive
-            return self._pair(find, is_last_attempt=True)
+            return self._pair(is_last_attempt=True)
         everywhere = set.intersection(*inputs)
-        ordered = sorted(zip(keys, found), key=lambda pair: pair[0])
-        return [each.tensor for key, each in ordered if not each.is_input or key in everywhere]
+        return sorted((each for each in names if names[each] or keys[each] in everywhere), key=keys.__getitem__)
+
+
+def is_trainable(tensor: torch.Tensor) -> bool:
+    """FSDP1 puts views in its parameters' places, which are no leaves."""
+    return tensor.requires_grad and not nn.parameter.is_lazy(tensor) and tensor.is_leaf
 
 
 def keys_of(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, is_sharded, local, size_of
 from samegrad.kernels._common.ownership import Owners
-from samegrad.kernels.data_parallel import equality
-from samegrad.kernels.data_parallel.core import reduce_gradients
+from samegrad.kernels.data_parallel.core import reduce_gradients, total_norm
+from samegrad.kernels.data_parallel.sync import expect_equal, weights_of
 from samegrad.kernels.experts.layer import MixtureOfExperts
 
 _WRONG_RANKS = "It is wrapped over the wrong ranks: average the experts over dp, and all else over dp and ep both."
@@ -66,7 +65,7 @@ def reduce_moe_gradients(
             [shapes, max_norm and float(max_norm), scaler is None],
             "All ranks must pass the same max_norm and scaler, and train parameters of the same shapes.",
         )
-        equality.expect_equal(call, named := equality.weights_of(model, owners), owners)
+        expect_equal(call, named := weights_of(model, owners), owners)
     for group, tensors in to_average.items():
         reduce_gradients(tensors, group)
     if scaler is not None and optimizer is not None and scaler.is_enabled():
@@ -95,14 +94,8 @@ def _unscale(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> 
 
 
 def _norm(parameters: list[Any]) -> torch.Tensor:
-    squares = torch.zeros((), dtype=torch.float64, device=parameters[0].device if parameters else None)
-    for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
-        values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
-        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-        placements = gradient.placements if is_sharded(gradient) else ()
-        parts = [gradient.device_mesh.size(axis) for axis, each in enumerate(placements) if not each.is_replicate()]
-        copies = size_of(None) // math.prod(parts)  # the ranks that hold each of its numbers
-        squares += norm.double().square() / copies
-    if size_of(None) > 1:
-        dist.all_reduce(squares)
-    return squares.sqrt()
+    copies = dict.fromkeys(parameters, size_of(None))
+    for parameter in filter(is_sharded, parameters):
+        for size, placement in zip(parameter.device_mesh.shape, parameter.placements):
+            copies[parameter] //= 1 if placement.is_replicate() else size
+    return total_norm(copies, parameters[0].device if parameters else None)

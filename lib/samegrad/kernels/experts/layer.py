@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import is_sharded, rank_in, ranks_of, size_of
-from samegrad.kernels._common.ownership import fingerprint, stage_group_of
-from samegrad.kernels.experts.dispatch import dispatch
-from samegrad.kernels.experts.weights import Experts, draw_weight
+from samegrad.kernels._common.ownership import fingerprints, stage_groups
+from samegrad.kernels._common.torch_internals import FSDP2, is_a, is_managed_by_fsdp
+from samegrad.kernels.experts.core import Experts, dispatch, draw_weight
 
 _OTHER_CALLS = (
     "All ranks must call the same layer with the same dtype, autocast and requires_grad. "
@@ -77,13 +76,13 @@ class MixtureOfExperts(nn.Module):
             self.to(mesh.device_type)
 
     def forward(self, tokens: torch.Tensor) -> Mixture:
-        group = stage_group_of(self)  # outside a pipeline, all ranks
+        group = stage_groups[self]() if self in stage_groups else None  # outside a pipeline, all ranks
         with one_verdict(group) as call:
             call.alike(self._describe_call(tokens), _OTHER_CALLS)
             rows = tokens.reshape(-1, self.width)
             probabilities = self._route(rows)  # (tokens, experts)
             gates, choices = probabilities.topk(self.top_k, dim=-1)  # (tokens, top_k)
-            call.alike(int(fingerprint(self.router)), _OTHER_ROUTERS)
+            call.alike(fingerprints([self.router]), _OTHER_ROUTERS)
             by_rank = call.share(choices.flatten().bincount(minlength=len(self.router)).tolist())
         counts = torch.tensor(by_rank, device="cpu")  # (ranks, experts)
         if self.normalize:
@@ -120,9 +119,9 @@ class MixtureOfExperts(nn.Module):
                 f"The tokens are {tokens.dtype} on {tokens.device}, but the layer is {self.router.dtype} on "
                 f"{self.router.device}."
             )
-        if self.experts.ranks > 1 and not torch_internals.is_fsdp2(self.experts):
+        if self.experts.ranks > 1 and not is_a(self.experts, FSDP2):
             weights = (self.experts.gate, self.experts.up, self.experts.down)
-            if torch_internals.is_managed_by_fsdp(self.experts) or not all(map(is_sharded, weights)):
+            if is_managed_by_fsdp(self.experts) or not all(map(is_sharded, weights)):
                 raise ValueError(
                     "A wrapper holds the experts together with other parameters, but only they must be reduced over dp "
                     'alone. Call fully_shard(layer.experts, mesh=mesh["dp"]) first, then shard the rest over all ranks.'

@@ -10,16 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, digest, exchange
-from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.groups import Group
 from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels._common.torch_internals import delays_all_reduce
-from samegrad.kernels.data_parallel import equality
-from samegrad.kernels.data_parallel.step import Candidate, ReplicatedStep, keys_of
-
-_OUTSIDE_FSDP = (
-    "{} is used outside the forward of the FSDP module that holds it, so FSDP would not reduce its gradient. "
-    "Keep what only the loss uses, such as a LogitScale, outside that module."
-)
+from samegrad.kernels.data_parallel.overlap import Average
+from samegrad.kernels.data_parallel.step import OUTSIDE_FSDP, ReplicatedStep, is_trainable, keys_of
+from samegrad.kernels.data_parallel.sync import expect_equal, weights_of
 
 
 class WrappedStep(ReplicatedStep):
@@ -31,8 +27,6 @@ class WrappedStep(ReplicatedStep):
 
     def __init__(self, group: Group) -> None:
         self.hooked: list[DistributedDataParallel] = []
-        self.is_shared: dict[torch.Tensor, bool] = {}  # for each input; the others are this rank's own data
-        self._taken_from_ddp: set[torch.Tensor] = set()
         self._holds_ddp = False
         super().__init__(group)
 
@@ -46,7 +40,7 @@ class WrappedStep(ReplicatedStep):
                     "GradCache runs many backwards a step, which DDP does not allow with static_graph=True or "
                     "delay_all_reduce_named_params."
                 )
-            for parameter in filter(_is_trainable, module.parameters(recurse=False)):
+            for parameter in filter(is_trainable, module.parameters(recurse=False)):
                 owners.of(parameter).needs_average(self.group)  # raises if its wrapper has other ranks
         super().add(modules)
         if self._holds_ddp:
@@ -61,11 +55,9 @@ class WrappedStep(ReplicatedStep):
                 if torch_internals.has_communication_hook(replica):
                     self.hooked.append(replica)
                 else:
-                    self._taken_from_ddp |= torch_internals.reduced_by_ddp(replica)
+                    self.taken_from_ddp |= torch_internals.reduced_by_ddp(replica)
             self.while_running.enter_context(replica.no_sync())
-            # These are collectives, which ranks would otherwise reach at different chunks, or inside a trial.
-            torch_internals.rebuild_buckets(replica)
-            torch_internals.broadcast_buffers(replica)
+            torch_internals.catch_up(replica)  # or the ranks would do so at different chunks, or inside a trial
 
     def propose_average(self, verdict: Verdict) -> None:
         """Before the backwards: have the weights compared, and begin the average of the tensors that are known by now.
@@ -74,43 +66,21 @@ class WrappedStep(ReplicatedStep):
         """
         owners = Owners(*self.modules)
         model = nn.ModuleDict({f"{type(each).__name__}#{index}": each for index, each in enumerate(self.modules)})
-        weights = equality.weights_of(model, owners)  # frozen ones, and those that a wrapper averages, count too
-        known = [each for each in self._candidates(owners) if not each.is_input]
-        tensors, named = [each.tensor for each in known], set(weights.values())
-        layout = [(each.name, each.tensor.shape, each.tensor.dtype) for each in known]
-        bare = keys_of([tensor for tensor in tensors if tensor not in named])
-        verdict.judge(digest([layout, bare]), lambda found: self.begin_average(tensors if len(set(found)) == 1 else []))
-        equality.expect_equal(verdict, weights, owners)
+        weights = weights_of(model, owners)  # frozen ones, and those that a wrapper averages, count too
+        known, named = {each: name for each, name in self.unaveraged(owners).items() if name}, set(weights.values())
+        layout = [(name, each.shape, each.dtype) for each, name in known.items()]
 
-    def found_later(self) -> list[Candidate]:
-        """After the backwards: what is still to be averaged. Raises a ValueError if a gradient would get past FSDP2."""
-        owners, reached = Owners(*self.modules), set(self.leaves) if size_of(self.group) > 1 else set()
-        for parameter in (each for module in self.modules for each in torch_internals.fsdp2_parameters(module)):
-            left_behind = parameter.reduces and parameter.gathered is not None and parameter.gathered.grad is not None
-            if left_behind or parameter.shard in reached:
-                raise ValueError(_OUTSIDE_FSDP.format(owners.of(parameter.shard).name))
-        return self._candidates(owners) if size_of(self.group) > 1 else []
+        def begin(layouts: list[int]) -> None:
+            self.average = Average(list(known) if len(set(layouts)) == 1 else [], self.group)
 
-    def _candidates(self, owners: Owners) -> list[Candidate]:
-        parameters = dict.fromkeys(each for module in self.modules for each in module.parameters(recurse=False))
-        others = dict.fromkeys(each for each in (*self.is_shared, *self.leaves) if self.is_shared.get(each, True))
-        return [
-            Candidate(tensor, owners.of(tensor).name, is_input=tensor in self.is_shared and tensor not in parameters)
-            for tensor in parameters | others
-            if _is_trainable(tensor) and tensor not in self.average.earlier
-            if tensor in self._taken_from_ddp or owners.of(tensor).needs_average(self.group)
-        ]
-
-
-def _is_trainable(tensor: torch.Tensor) -> bool:
-    """FSDP1 puts views in its parameters' places, which are no leaves."""
-    return tensor.requires_grad and not nn.parameter.is_lazy(tensor) and tensor.is_leaf
+        verdict.judge(digest([layout, keys_of([each for each in known if each not in named])]), begin)
+        expect_equal(verdict, weights, owners)
 
 
 def require_outside_fsdp1(leaves: set[torch.Tensor], modules: Iterable[nn.Module]) -> None:
     """Refuse a loss whose `leaves` include a parameter of an FSDP1 wrapper among `modules`, which it did not call."""
     if any(unit and not leaves.isdisjoint(unit.tensors) for unit in map(torch_internals.fsdp1_unit, modules)):
-        raise ValueError(_OUTSIDE_FSDP.format("A parameter"))
+        raise ValueError(OUTSIDE_FSDP.format("A parameter"))
 
 
 def synchronise(replica: DistributedDataParallel) -> None:

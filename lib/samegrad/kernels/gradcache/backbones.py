@@ -18,8 +18,7 @@ from torch import nn
 from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels._safety.trial import Outcome, Trial
 from samegrad.kernels.gradcache.chunking import tensors_of
-from samegrad.kernels.gradcache.outputs import encode, is_sentence_transformer
-from samegrad.kernels.gradcache.watching import Watched
+from samegrad.kernels.gradcache.encoder import Watched, encode, is_sentence_transformer
 
 # transformers' model types whose tokens meet only in masked attention. FNet's and ConvBERT's, for example, do not.
 _MODEL_TYPES = re.compile(

@@ -15,10 +15,9 @@ from samegrad.kernels._common.ownership import communicates
 from samegrad.kernels._common.torch_internals import reshard
 from samegrad.kernels.gradcache import core, trials
 from samegrad.kernels.gradcache.averaging import WrappedStep, require_outside_fsdp1, synchronise
-from samegrad.kernels.gradcache.chunking import Batch
+from samegrad.kernels.gradcache.chunking import Batch, PaddedBatch
+from samegrad.kernels.gradcache.encoder import Watched
 from samegrad.kernels.gradcache.tower import Room, Tower
-from samegrad.kernels.gradcache.trimming import PaddedBatch
-from samegrad.kernels.gradcache.watching import Watched
 
 Encoder = Callable[..., Any]
 
@@ -85,7 +84,7 @@ def gradcache_step(
 
         # 4. Finish the average over the ranks, which began during the last backward.
         reshard(step.modules)
-        step.finish(step.found_later)
+        step.finish()
     for replica in step.hooked:
         synchronise(replica)
     return loss

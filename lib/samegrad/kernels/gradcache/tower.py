@@ -15,16 +15,13 @@ from samegrad.kernels._common.exchange import Verdict, exchange
 from samegrad.kernels._common.graph import nodes_behind
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import communicates, fingerprints
-from samegrad.kernels._common.partly_used import give_zeros_to_partly_used
 from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels._safety.closeness import relative_difference, tolerance
-from samegrad.kernels._safety.snapshot import GeneratorStates, ModuleSnapshot, SavedBuffer, rewind, states_of
+from samegrad.kernels._safety.snapshot import GeneratorStates, SavedBuffer, Snapshot, rewind, states_of
 from samegrad.kernels.gradcache import core
 from samegrad.kernels.gradcache.averaging import WrappedStep
-from samegrad.kernels.gradcache.chunking import Batch, count_rows, moved, split_batch, tensors_of
-from samegrad.kernels.gradcache.outputs import Form, encode
-from samegrad.kernels.gradcache.trimming import PaddedBatch
-from samegrad.kernels.gradcache.watching import Watched
+from samegrad.kernels.gradcache.chunking import Batch, PaddedBatch, count_rows, moved, split_batch, tensors_of
+from samegrad.kernels.gradcache.encoder import Form, Watched, encode
 
 Writes = set[tuple[SavedBuffer, int]]  # the buffers that a forward has changed, each with a hash of its new values
 
@@ -79,7 +76,7 @@ class Tower:
         self.trimmed: PaddedBatch | None = None  # if set, its sorted rows take the chunks' place
         self.kept: dict[int, list[torch.Tensor]] = {}  # outputs that still have their graphs, by chunk
         self.firsts: dict[int, _FirstForward] = {}
-        self._start = ModuleSnapshot()  # the modules before the first chunk
+        self._start = Snapshot()  # the modules before the first chunk
         self._grad_mode = torch.is_grad_enabled()
         # A frozen encoder builds no graph, so it runs with grad mode on. That shows whether anything trainable enters.
         function = encoder.function
@@ -152,7 +149,7 @@ class Tower:
         return self.firsts[index].form.zeros(tensors)
 
     def _run(self, index: int, generators: GeneratorStates, with_graph: bool) -> tuple[list[torch.Tensor], Form]:
-        self._start.restore()
+        self._start.restore(random_state=False)
         rewind(generators)
         index = index if index < len(self.chunks) else 0
         with torch.set_grad_enabled(with_graph and self._grad_mode):
@@ -168,17 +165,17 @@ class Tower:
 
     def backpropagate(self, cache: core.Cache, ends_the_step: bool) -> None:
         """The second pass. It leaves the modules as the first did, and refuses a forward that was not the same."""
-        after_first_pass, allowed = ModuleSnapshot(self.encoder.modules), 0.0
-        units = nn.ModuleList(filter(torch_internals.is_fsdp2, self.encoder.modules))
+        after_first_pass, allowed = Snapshot(self.encoder.modules), 0.0
+        units = nn.ModuleList(
+            each for each in self.encoder.modules if torch_internals.is_a(each, torch_internals.FSDP2)
+        )
         differences: list[list[torch.Tensor]] = []  # for each chunk; they are read when the pass is over
 
         def before_backward(tensors: list[torch.Tensor], first_values: list[torch.Tensor]) -> None:
             nonlocal allowed
-            give_zeros_to_partly_used(units, self.step.watch(tensors), self.step.group)
             allowed = allowed or _rounding_behind(tensors)
             differences.append(list(map(relative_difference, tensors, first_values)))
-            if ends_the_step and len(differences) == len(cache.replays):
-                self.step.before_last_backward(tensors)
+            self.step.before_backward(tensors, units, is_last=ends_the_step and len(differences) == len(cache.replays))
 
         core.backpropagate(cache, self.devices, before_backward)
         after_first_pass.restore()

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +12,12 @@ from samegrad.kernels._common.exchange import exchange
 from samegrad.kernels._common.graph import has_reentrant_checkpoint
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import communicates
-from samegrad.kernels._common.torch_internals import BatchNorm, is_composable_ddp, is_fsdp1, pytree
-from samegrad.kernels._safety.trial import Finding, Outcome, Sketches, Trial, mode_of, sketch_gradients
+from samegrad.kernels._common.torch_internals import COMPOSABLE_DDP, FSDP1, BatchNorm, is_a, pytree
+from samegrad.kernels._safety.trial import Finding, Outcome, Sketches, Trial, mode_of, remembered, sketch_gradients
 from samegrad.kernels.gradcache import backbones
-from samegrad.kernels.gradcache.chunking import Batch, count_rows, slice_rows
-from samegrad.kernels.gradcache.outputs import encode
+from samegrad.kernels.gradcache.chunking import Batch, PaddedBatch, count_rows, slice_rows
+from samegrad.kernels.gradcache.encoder import encode
 from samegrad.kernels.gradcache.tower import Tower, Writes, writes_to
-from samegrad.kernels.gradcache.trimming import PaddedBatch
 
 _CALLS_BETWEEN_TRIALS = 50
 _ROWS_WITH_GRAPH, _MOST_ROWS, _MOST_CHUNKS = 4, 64, 8
@@ -37,7 +35,6 @@ _UNREPEATABLE = (
     "The encoder gave another embedding when it ran the same rows again. Look for state that GradCache cannot replay, "
     "such as a counter. Keep a random generator as an attribute of a module, and not in a closure."
 )
-_remembered: weakref.WeakKeyDictionary[object, dict[Hashable, list[bool]]] = weakref.WeakKeyDictionary()
 
 
 def _answers(tower: Tower, question: str) -> list[bool]:
@@ -45,11 +42,8 @@ def _answers(tower: Tower, question: str) -> list[bool]:
     function, modules = tower.encoder.function, tower.encoder.modules
     inputs = tuple(tower.batch) if isinstance(tower.batch, Mapping) else ()
     # A script may make a new lambda at each step, so a function goes by its code and the modules that it runs.
-    key = (question, getattr(function, "__code__", None), inputs, tower.chunk_size, mode_of(modules))
-    try:
-        return _remembered.setdefault(next(iter(modules), function), {}).setdefault(key, [])
-    except TypeError:  # there can be no weak reference to a built-in function
-        return []
+    code = getattr(function, "__code__", None)
+    return remembered(next(iter(modules), function), question, code, inputs, tower.chunk_size, mode_of(modules))
 
 
 def _recall(tower: Tower, question: str) -> bool | None:
@@ -230,7 +224,7 @@ class _Run(NamedTuple):
 def _run(trial: Trial, tower: Tower, with_graph: bool, rows: Batch, after: _Run | None = None) -> _Run:
     """Run the encoder on rows, which in the whole may stand `after` those of another run."""
     modules = tower.encoder.modules
-    if with_graph and any(is_fsdp1(each) or is_composable_ddp(each) for each in modules):
+    if with_graph and any(is_a(each, FSDP1, COMPOSABLE_DDP) for each in modules):
         raise NotImplementedError("Under this wrapper, a trial's backward would leave traces.")
     with torch.set_grad_enabled(with_graph):
         tensors, _ = encode(tower.encoder, rows)

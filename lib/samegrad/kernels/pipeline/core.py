@@ -25,6 +25,7 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.exchange import Verdict, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
+from samegrad.kernels.data_parallel.core import total_norm
 from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.pipeline.schedules import ONE_STAGE, V_SHAPED, Action
 from samegrad.kernels.pipeline.torch_internals import LossFunction, Stage, StageModule, Step
@@ -191,14 +192,8 @@ class PipelineCore:
         for gradient in gradients:
             gradient.copy_(total)
 
-    @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
-        """Over all stages and shards. Each of a number's copies, in replicas or by a tie, adds its share."""
+        """Over all stages and shards. A number has a copy in each replica, and in each stage that it is tied to."""
         ties = {each: len(names) for names in self._tied for each in self._own_copies(names).values()}
-        squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        for each in self.parameters():
-            if each.grad is not None:
-                wide = torch.promote_types(each.grad.dtype, torch.float64)
-                squares += torch.linalg.vector_norm(local(each.grad).to_dense(), dtype=wide) ** 2 / ties.get(each, 1)
-        dist.all_reduce(squares)
-        return (squares / (1 if self._is_sharded else self.dp.size())).sqrt()
+        replicas = 1 if self._is_sharded else self.dp.size()
+        return total_norm({each: replicas * ties.get(each, 1) for each in self.parameters()}, self.device)

@@ -5,19 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from samegrad.kernels._safety.trial import mode_of
-from samegrad.kernels.pipeline.trial import LayerTrial
+from samegrad.kernels.pipeline.trial import LayerTrial, passes_of
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-
-class TriedLayers(list[nn.Module]):
-    """Layers that have been tried against their model, so that `Pipeline` need not try them again on long rows."""
-
-    tried_for: object = None
-
-    def describe(self, model: nn.Module) -> object:
-        return [*model.modules(), *self], mode_of(model.modules())
 
 
 class _Block(nn.Module):
@@ -62,17 +52,17 @@ def llama_layers(model: Any) -> list[nn.Module]:
         raise ValueError(f"llama_layers needs sdpa or eager attention, not {attention}.")
 
     body = core.model
-    layers = TriedLayers(
+    layers: list[nn.Module] = [
         _Block(layer, body.rotary_emb, attention == "eager", _window_of(config, index))
         for index, layer in enumerate(body.layers[: config.num_hidden_layers])
-    )
+    ]
     layers[0] = nn.Sequential(body.embed_tokens, layers[0])
     layers[-1] = nn.Sequential(layers[-1], body.norm, core.lm_head)
 
     if core.device.type != "meta":
         tokens = torch.linspace(0, config.vocab_size - 1, 8, dtype=torch.float64).long().view(2, 4)
         LayerTrial(model, layers, core.device, own_forward=True, independent_rows=True).check([tokens], together=False)
-        layers.tried_for = layers.describe(model)
+        passes_of(model, layers).append(True)
     return layers
 
 

@@ -13,16 +13,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels._common.ownership import differing_tensors, fingerprints
-from samegrad.kernels._common.random_state import RandomState
-from samegrad.kernels._safety.snapshot import ModuleSnapshot
+from samegrad.kernels._safety.snapshot import Snapshot
 from samegrad.kernels.data_parallel.scaling import as_count, share_among
 from samegrad.kernels.pipeline.core import PipelineCore, cut
-from samegrad.kernels.pipeline.llama import TriedLayers
 from samegrad.kernels.pipeline.loss import Means, try_loss
-from samegrad.kernels.pipeline.model_checks import check_model, layers_of_sequential
 from samegrad.kernels.pipeline.schedules import SCHEDULES, Action, count_stages
 from samegrad.kernels.pipeline.torch_internals import LossFunction
-from samegrad.kernels.pipeline.trial import LayerTrial, sample_rows
+from samegrad.kernels.pipeline.trial import LayerTrial, check_model, layers_of_sequential, passes_of, sample_rows
 from samegrad.kernels.pipeline.watch import StepWatch
 from samegrad.kernels.pipeline.whole_model import StagedModel
 
@@ -83,13 +80,12 @@ class Pipeline:
             layers = layers_of_sequential(model) if layers is None else layers
             check_model(model, layers, stages, self._batch_is_split)
             trained = [parameter.requires_grad for parameter in model.parameters()]
-            was_tried = isinstance(layers, TriedLayers) and layers.tried_for == layers.describe(model)
+            was_tried = any(passes_of(model, layers))
             described = [schedule, stages, microbatches, data_parallel, len(layers), trained, was_tried, own_forward]
             call.alike(
                 [*described, mp_policy and (mp_policy.param_dtype, mp_policy.reduce_dtype)],
                 "All ranks must make the Pipeline with the same arguments, and freeze the same layers.",
             )
-            pp_ranks = call.share(mesh.get_group("pp").rank())
         # A buffer that `state_dict` leaves out may still be random, as a fixed projection is.
         if differing := differing_tensors(dict((*model.named_parameters(), *model.named_buffers())), None):
             raise ValueError(f"The ranks have different weights ({differing[0]}). Seed them alike, or load the same.")
@@ -97,7 +93,7 @@ class Pipeline:
         fsdp = (mp_policy or MixedPrecisionPolicy()) if data_parallel == "fsdp" else None
         with one_verdict(None):  # it may be only one stage that cannot be copied or sharded
             self._core = core = PipelineCore(cut(layers, stages), mesh, schedule, microbatches, fsdp)
-        self.staged_model = StagedModel(model, layers, core, pp_ranks)  # for checkpoints
+        self.staged_model = StagedModel(model, layers, core)  # for checkpoints
         self._loss_fn = loss_fn
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
         self._loss_was_tried: set[bool] = set()  # as a mean, or as a sum
@@ -161,7 +157,11 @@ class Pipeline:
             self._trial = None
         prepared_for, self._prepared_for = self._prepared_for, None  # an interrupted schedule is unfit for another step
         if shapes != prepared_for:
-            self._prepare(inputs)
+            state = Snapshot(nn.ModuleList(core.stages.values()).modules(), [core.device])
+            try:
+                core.prepare(inputs)
+            finally:  # the stages have run on made-up input, and only the caches for the new shapes may stay
+                state.restore(caches=False)
 
         # 2. Run the step on sums. A mean's count is known only afterwards, so guess that every target counts.
         means = Means(max(*per_row, 1))
@@ -194,16 +194,6 @@ class Pipeline:
                 for gradient in _local_gradients([*self.parameters(), *self._in_loss]):
                     gradient.mul_(math.inf)
         return loss * correction / scale
-
-    def _prepare(self, inputs: torch.Tensor) -> None:
-        """The stages run once on made-up input. Only the caches that this fills for the new shapes may stay."""
-        state = ModuleSnapshot(module for stage in self._core.stages.values() for module in stage.modules())
-        random_state = RandomState([self._core.device])
-        try:
-            self._core.prepare(inputs)
-        finally:
-            state.restore(caches=False)
-            random_state.restore()
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """`torch.nn.utils.clip_grad_norm_` for the whole model: over stages and shards, a tied weight counted once.

@@ -12,8 +12,8 @@ from torch.distributed import pipelining
 
 from samegrad.kernels._common.groups import Group
 from samegrad.kernels._common.ownership import communicates
-from samegrad.kernels._common.partly_used import even_out_fsdp2_gradients
-from samegrad.kernels._common.torch_internals import base_of, pytree
+from samegrad.kernels._common.torch_internals import FSDP2, base_of, fsdp2_records, is_a, pytree
+from samegrad.kernels.data_parallel.core import give_zeros_to_partly_used
 from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.pipeline.schedules import Action
 
@@ -107,7 +107,8 @@ class Stage(pipelining.PipelineStage):
             average.send_rest()
         if self._backwards == self.chunks:
             self._backwards = 0
-            even_out_fsdp2_gradients(self.submod, self._dp)
+            if is_a(self.submod, FSDP2):
+                _prepare_reduction(self.submod, self._dp)
         if kind != "weight" and not self.is_first:
             [gradient], [received] = gradients, arguments["input_values"]
             self._step.passed_back |= set() if gradient is None else {self.stage_index}
@@ -141,6 +142,26 @@ class Stage(pipelining.PipelineStage):
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
         return time.time()
+
+
+def _prepare_reduction(unit: Any, group: Group) -> None:
+    """Leave an FSDP2 unit as finished backwards do, and with gradients for the same parameters on all ranks.
+
+    torch 2.16 skips or refuses the reduction after a backward that failed.
+    """
+    state = unit._get_fsdp_state()
+    state._state_ctx.post_backward_final_callback_queued = False
+    state._training_state = type(state._training_state).IDLE
+    records = [pair for pair in fsdp2_records(unit) if hasattr(pair[1], "_unsharded_param")]
+    kept_apart = [each for _, each in records if hasattr(each, "to_accumulated_grad_if_needed")]  # in older releases
+    used = {each._unsharded_param for _, each in records if each._unsharded_param.grad is not None}
+    used |= {each._unsharded_param for each in kept_apart if each.unsharded_accumulated_grad is not None}
+    give_zeros_to_partly_used(unit, used, group)
+    for parameter_group, _ in records:
+        parameter_group._post_backward_pending = True
+    for parameter in kept_apart:  # this gives the zeros the dtype of the reduction
+        parameter.accumulate_unsharded_grad_if_needed()
+        parameter.to_accumulated_grad_if_needed()
 
 
 def _as_message(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ taken apart here, and given to every rank when the step ends.
 
 import gc
 from collections.abc import Container, Iterable
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -40,12 +39,12 @@ class StepWatch(Transaction):
         self._of_loss: dict[torch.Tensor, torch.Tensor] = {}  # this rank's terms of their gradients
         self._example: tuple[torch.Tensor, torch.Tensor] | None = None  # arguments that reached a new tensor
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, raised: type | None, *_: object) -> None:
         for hook in self._hooks:
             hook.remove()
-        super().__exit__(kind, error, traceback)
+        super().__exit__(raised)
         for tensor, gradient in self._earlier.items():
-            if error is not None or tensor.grad is None:
+            if raised or tensor.grad is None:
                 tensor.grad = gradient
             elif gradient is not None:
                 tensor.grad = gradient.add_(tensor.grad)

@@ -13,21 +13,19 @@ from torch import nn
 
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.exchange import exchange
-from samegrad.kernels._common.groups import ranks_of, whole
-from samegrad.kernels._common.ownership import StageMark, mark_as_stage, mark_stage_modules, stage_of
-from samegrad.kernels._common.torch_internals import persistent_buffer_names
+from samegrad.kernels._common.groups import ranks_of
+from samegrad.kernels._common.ownership import StageMark, stage_groups, stage_marks, stage_of
+from samegrad.kernels._common.torch_internals import persistent_buffers
 from samegrad.kernels.pipeline.core import PipelineCore, cut, place, split_evenly
+from samegrad.kernels.weights.shards import gather
 
 
 class StagedModel:
-    """Knows where each of the model's tensors has its copies, and marks this rank's for the other kernels.
+    """Knows where each of the model's tensors has its copies, and marks this rank's for the other kernels."""
 
-    `pp_ranks` has each global rank's place in its pipeline.
-    """
-
-    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], core: PipelineCore, pp_ranks: list[int]) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], core: PipelineCore) -> None:
         self.core = core
-        named = dict(model.named_parameters()) | {key: model.get_buffer(key) for key in persistent_buffer_names(model)}
+        named = dict(model.named_parameters()) | persistent_buffers(model)
         names = {tensor: name for name, tensor in reversed(named.items())}
         self.originals = weakref.WeakValueDictionary(named)  # the whole model may be too large to keep
         self._layers = [[names[parameter] for parameter in layer.parameters()] for layer in layers]
@@ -51,13 +49,11 @@ class StagedModel:
 
         replicas = frozenset(ranks_of(core.dp))
         for name, places in self._places.items():
-            holders = {core.ranks[index] for index in places}
-            strangers = frozenset(rank for rank, pp_rank in enumerate(pp_ranks) if pp_rank not in holders)
             for index in places.keys() & core.stages.keys():
-                mark = StageMark(name, replicas, strangers, index == min(places), weakref.ref(self))
-                mark_as_stage(attrgetter(places[index])(core.stages[index]), mark)
+                mark = StageMark(name, replicas, index == min(places), weakref.ref(self))
+                stage_marks[attrgetter(places[index])(core.stages[index])] = mark
         for stage in core.stages.values():
-            mark_stage_modules(stage, core.dp)
+            stage_groups.update(dict.fromkeys(stage.modules(), weakref.ref(core.dp)))
 
     def stands_for(self, tensors: Iterable[object]) -> list[bool]:
         """For each of these, whether it is a stage's parameter, or a tensor of which a stage has a copy."""
@@ -82,7 +78,7 @@ class StagedModel:
             if any(on_ranks):
                 tensor = torch.empty(template.shape, dtype=template.dtype, device=core.device)
                 if name in own:
-                    tensor.copy_(whole(own[name].detach()).to_dense())
+                    tensor.copy_(gather(own[name]).to_dense())
                 dist.broadcast(as_bytes(tensor), group=core.pp, group_src=on_ranks.index(True))
                 gathered[name] = tensor.cpu()
         return gathered

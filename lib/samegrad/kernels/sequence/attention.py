@@ -2,6 +2,8 @@
 
 import functools
 import numbers
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,26 +11,22 @@ import torch.nn.functional as F
 from samegrad.kernels._common.autocast import as_autocast_would, autocast_dtype
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group
-from samegrad.kernels.sequence import first_use
-from samegrad.kernels.sequence.torch_internals import variable_length_attention
+from samegrad.kernels._safety.closeness import relative_difference, tolerance, without_tf32
+from samegrad.kernels.sequence.torch_internals import precise, variable_length_attention, without_dispatch_modes
 
+Inputs = Sequence[torch.Tensor]  # a query, a key and a value
 HEADS, TOKENS = 1, 2  # dimensions of a query, a key or a value: (1, heads, tokens, width)
 _QUERIES_AT_A_TIME = 512  # under a sliding window
 VARIABLE_LENGTH = {"cuda": variable_length_attention}
+Attention = Callable[[Inputs, list[int], float | None, int | None], torch.Tensor]  # with lengths, scale and window
+_LENGTHS = [5, 1, 70]
 
 
 def check_call(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: list[int],
-    group: Group,
-    window: int | None,
-    options: object,
-    causal: bool = True,
+    tensors: Inputs, lengths: list[int], group: Group, window: int | None, options: object, causal: bool = True
 ) -> list[int]:
     """Raise a ValueError on all ranks unless they hold shards of one stream. Returns each rank's number of tokens."""
-    tensors = query, key, value
+    query, key, value = tensors
     with one_verdict(group) as call:
         shapes = ", ".join(str(tuple(each.shape)) for each in tensors)
         if any(each.ndim != 4 or 0 in (len(each), each.shape[HEADS], each.shape[-1]) for each in tensors):
@@ -60,43 +58,31 @@ def check_call(
 
 
 def packed_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: list[int],
-    scale: float | None = None,
-    dropout: float = 0.0,
-    window: int | None = None,
+    inputs: Inputs, lengths: list[int], scale: float | None, window: int | None, dropout: float = 0.0
 ) -> torch.Tensor:
     """All documents in one fused call, where there is one that fits. See `ulysses_attention`."""
-    inputs = query, key, value = [as_autocast_would(each) for each in (query, key, value)]
+    inputs = [as_autocast_would(each) for each in inputs]
     kinds = {(each.device, each.dtype, each.shape[-1]) for each in inputs}
-    fits_kernel = len(kinds) == len(query) == 1 and any(lengths) and not dropout and (scale is None or scale > 0)
+    fits_kernel = len(kinds) == len(inputs[0]) == 1 and any(lengths) and not dropout and (scale is None or scale > 0)
     if fits_kernel and (fused := fused_packed_attention(*kinds.pop())):
-        return fused(*inputs, lengths, scale, window)
-    return _attend_by_document(query, key, value, lengths, scale, window, dropout)
+        return fused(inputs, lengths, scale, window)
+    return _attend_by_document(inputs, lengths, scale, window, dropout)
 
 
 @functools.cache
-def fused_packed_attention(device: torch.device, dtype: torch.dtype, width: int) -> first_use.Attention | None:
+def fused_packed_attention(device: torch.device, dtype: torch.dtype, width: int) -> Attention | None:
     """The device's variable-length attention, if it agrees with the plain path."""
     fused = VARIABLE_LENGTH.get(device.type)
-    is_fit = fused and first_use.agrees("variable-length attention", fused, _attend_by_document, device, dtype, width)
+    is_fit = fused and agrees("variable-length attention", fused, _attend_by_document, device, dtype, width)
     return fused if is_fit else None
 
 
 def _attend_by_document(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: list[int],
-    scale: float | None,
-    window: int | None,
-    dropout: float = 0.0,
+    inputs: Inputs, lengths: list[int], scale: float | None, window: int | None, dropout: float = 0.0
 ) -> torch.Tensor:
     """One document at a time, so that no mask between documents is needed."""
     # sdpa's own enable_gqa may fall back to a kernel with quadratic memory.
-    key, value = (repeat_heads(each, query.shape[HEADS]) for each in (key, value))
+    query, key, value = (repeat_heads(each, inputs[0].shape[HEADS]) for each in inputs)
     sdpa = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     window = min(window or max(lengths), max(lengths))
     # In this additive mask, row i sees the columns from i to i + window - 1. The last of them is its own key.
@@ -117,3 +103,36 @@ def _attend_by_document(
 def repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
     """Give each of `heads` query heads its own copy of the key or value head that it shares, if it shares one."""
     return tensor if tensor.shape[HEADS] == heads else tensor.repeat_interleave(heads // tensor.shape[HEADS], HEADS)
+
+
+def agrees(name: str, fused: Attention, plain: Attention, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Whether both give the same on random tensors, since a fused kernel may first run on the user's own card."""
+
+    def results(attend: Attention, grad: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        outputs = [attend(leaves, _LENGTHS, 0.7 / width**0.5, window) for window in (None, 3)]
+        return [*outputs, *torch.autograd.grad((torch.stack(outputs) * grad).sum(), leaves)]
+
+    with (
+        without_dispatch_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach),  # hides it from activation checkpointing
+        torch.autocast(device.type, enabled=False),
+        without_tf32(),
+    ):
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(1, heads, sum(_LENGTHS), width) for heads in (4, 4, 2, 2)]
+        tensors = [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
+        try:
+            found = results(fused, *tensors)
+        except torch.OutOfMemoryError:  # which says nothing about the next call
+            raise
+        except RuntimeError:  # a card or a dtype that the kernel lacks is no reason for a warning
+            return False
+        error = max(float(relative_difference(*pair)) for pair in zip(found, results(plain, *map(precise, tensors))))
+        allowed = tolerance([dtype], device).other_shapes
+    if error > allowed:
+        message = f"torch's {name} is off by {error:.1e} for {dtype} on {device}, so it is not used."
+        warnings.warn(message, stacklevel=2)
+    return error <= allowed

@@ -61,9 +61,9 @@ def forward_shard(model: nn.Module, shard: Packed, group: Group) -> torch.Tensor
     def attend(inputs: tuple[Any, Any, Any], scale: float | None, dropout: float, window: int | None) -> torch.Tensor:
         dropouts.append(dropout)
         if not shard.zigzag:
-            return attend_over_ranks(*inputs, shard.lengths, group, scale, dropout, window)
+            return attend_over_ranks(inputs, shard.lengths, group, scale, window, dropout)
         sizes = [shard.input_ids.shape[1]] * size_of(group)
-        return attend_around_ring(*inputs, RingLayout(shard.lengths, sizes, True, True, window), group, scale)
+        return attend_around_ring(inputs, RingLayout(shard.lengths, sizes, True, True, window), group, scale)
 
     output = model(
         input_ids=shard.input_ids,

@@ -10,8 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from samegrad.kernels._common.autocast import as_autocast_would, outside_autocast
 from samegrad.kernels._common.groups import Group, rank_in
-from samegrad.kernels.sequence import first_use
-from samegrad.kernels.sequence.attention import HEADS, TOKENS, check_call
+from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call
 from samegrad.kernels.sequence.blockwise import Blockwise
 from samegrad.kernels.sequence.ring_layout import RingLayout
 from samegrad.kernels.sequence.torch_internals import FUSED, precise
@@ -58,16 +57,14 @@ def ring_attention(
     Raises:
         ValueError: On all ranks, if they describe different streams or the shapes do not fit `lengths`.
     """
-    shard_sizes = check_call(query, key, value, lengths, group, window, [scale and float(scale), bool(zigzag)], causal)
-    layout = RingLayout(list(map(int, lengths)), shard_sizes, zigzag, causal, window)
-    return attend_around_ring(query, key, value, layout, group, scale)
+    sizes = check_call((query, key, value), lengths, group, window, [scale and float(scale), bool(zigzag)], causal)
+    layout = RingLayout(list(map(int, lengths)), sizes, zigzag, causal, window)
+    return attend_around_ring((query, key, value), layout, group, scale)
 
 
-def attend_around_ring(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: RingLayout, group: Group, scale: float | None
-) -> torch.Tensor:
+def attend_around_ring(inputs: Inputs, layout: RingLayout, group: Group, scale: float | None) -> torch.Tensor:
     """`ring_attention` for callers that know that the ranks agree, and need not ask again in every layer."""
-    query, key, value = map(as_autocast_would, (query, key, value))
+    query, key, value = map(as_autocast_would, inputs)
     width = query.shape[-1]
     scale = width**-0.5 if scale is None else float(scale)
     fused = fused_attention(query.device, query.dtype, width) if width == value.shape[-1] and scale > 0 else None
@@ -78,14 +75,13 @@ def attend_around_ring(
 def fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> Any:
     """The first of the device's fused kernels that agrees with the plain path in a ring of one rank, or None."""
 
-    def alone(kernel: Any, *arguments: Any) -> torch.Tensor:
-        *inputs, lengths, scale, window = arguments
+    def alone(kernel: Any, inputs: Inputs, lengths: list[int], scale: Any, window: int | None) -> torch.Tensor:
         layout = RingLayout(lengths, [sum(lengths)], True, True, window)  # a zigzag, so that blocks must be merged
         return _RingAttention.apply(*inputs, Blockwise(layout, 0, scale, kernel), None)
 
     for kernel in FUSED.get(device.type, ()):
         fused, plain = functools.partial(alone, kernel), functools.partial(alone, None)
-        if first_use.agrees(type(kernel).__name__, fused, plain, device, dtype, width):
+        if agrees(type(kernel).__name__, fused, plain, device, dtype, width):
             return kernel
     return None
 

@@ -5,20 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
-from samegrad.kernels._common.groups import Group, ranks_of, size_of
+from samegrad.kernels._common.groups import Group, all_reduce, ranks_of, size_of
 from samegrad.kernels._common.ownership import Owners
-from samegrad.kernels._common.partly_used import give_zeros_to_partly_used
-from samegrad.kernels.data_parallel.step import Candidate, ReplicatedStep
-from samegrad.kernels.sequence.batches import pack_batch
+from samegrad.kernels.data_parallel.overlap import Average
+from samegrad.kernels.data_parallel.step import ReplicatedStep
 from samegrad.kernels.sequence.hf_attention import forward_shard, transformers_model_in
-from samegrad.kernels.sequence.packing import IGNORE, Packed
+from samegrad.kernels.sequence.packing import IGNORE, Packed, pack_batch
 from samegrad.kernels.sequence.torch_internals import precise
 from samegrad.kernels.sequence.trial import expect_ready
 
@@ -105,7 +103,7 @@ def sft_step(
     weight, losses = size_of(None) / max(sum(targets), 1), []  # the average will divide by the number of ranks
     with ReplicatedStep(None, model.modules(), [device]) as step:
         step.has_other_collectives = size_of(sp_group) > 1
-        step.begin_average(replicated)
+        step.average = Average(replicated, None)
         # DDP is kept from reducing, because it would wait in vain for a parameter that the last microbatch does not
         # use. With a static graph its first backward ignores no_sync, so then it is passed by.
         callee = model.module if isinstance(model, DistributedDataParallel) and model.static_graph else model
@@ -116,18 +114,13 @@ def sft_step(
             for shard in shards:
                 logits = precise(forward_shard(callee, shard, sp_group)[0])  # (tokens, vocabulary)
                 loss = F.cross_entropy(logits, shard.targets[0], reduction="sum") * weight  # of no targets 0, not NaN
-                give_zeros_to_partly_used(model, step.watch([loss]), None)
-                if shard is shards[-1]:
-                    step.before_last_backward([loss])
+                step.before_backward([loss], model, is_last=shard is shards[-1])
                 with outside_autocast(loss):
                     (loss if scaler is None else scaler.scale(loss)).backward()
                 losses.append(loss.detach())
             del logits, loss  # a leaf that the last forward made for itself must go with its graph
-        step.finish(lambda: _replicated_outside(model, step))
-    terms = torch.stack(losses)
-    if size_of(None) > 1:
-        dist.all_reduce(terms)
-    return terms / size_of(None)
+        step.finish()
+    return all_reduce(torch.stack(losses), None) / size_of(None)
 
 
 def _replicated_parameters(model: nn.Module, owners: Owners) -> list[nn.Parameter]:
@@ -141,13 +134,3 @@ def _replicated_parameters(model: nn.Module, owners: Owners) -> list[nn.Paramete
         if parameter.requires_grad and (needs_average or ownership.manager == "DDP"):
             replicated.append(parameter)
     return replicated
-
-
-def _replicated_outside(model: nn.Module, step: ReplicatedStep) -> list[Candidate]:
-    """The trainable tensors that entered the forward without being the model's, through a hook for example.
-
-    A leaf that a forward makes for itself, as transformers does for LoRA with activation checkpointing, has been freed.
-    """
-    owners, parameters = Owners(model), set(model.parameters())
-    outside = [leaf for leaf in step.leaves if leaf not in parameters and owners.of(leaf).needs_average(None)]
-    return [Candidate(leaf, f"{owners.of(leaf).name} outside the model") for leaf in outside]

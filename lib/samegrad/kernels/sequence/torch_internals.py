@@ -69,11 +69,11 @@ FUSED: dict[str, list[Any]] = {"cpu": [CpuAttention()], "cuda": [FlashAttention(
 
 
 def variable_length_attention(
-    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float | None, window: int | None
+    inputs: Sequence[Tensor], lengths: list[int], scale: float | None, window: int | None
 ) -> Tensor:
     """Causal flash attention on all the documents of a stream in one call, with a backward."""
-    borders = torch.tensor([0, *accumulate(filter(None, lengths))], dtype=torch.int32, device=query.device)
-    inputs = [each[0].transpose(0, 1).contiguous() for each in (query, key, value)]  # (tokens, heads, width)
+    borders = torch.tensor([0, *accumulate(filter(None, lengths))], dtype=torch.int32, device=inputs[0].device)
+    inputs = [each[0].transpose(0, 1).contiguous() for each in inputs]  # (tokens, heads, width)
     band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     output, *_ = aten._flash_attention_forward(
         *inputs, borders, borders, max(lengths), max(lengths), 0.0, True, False, scale=scale, **band

@@ -5,7 +5,6 @@ an adapter can mix tokens anywhere.
 """
 
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.autocast import autocast_dtype
 from samegrad.kernels._common.exchange import Verdict, one_verdict
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import Owners
+from samegrad.kernels._common.torch_internals import FSDP1, FSDP2, BatchNorm, is_a
 from samegrad.kernels._safety.closeness import tolerance
-from samegrad.kernels._safety.trial import Outcome, Trial, mode_of
-from samegrad.kernels.data_parallel import equality
+from samegrad.kernels._safety.trial import Outcome, Trial, mode_of, remembered
+from samegrad.kernels.data_parallel.sync import expect_equal, weights_of
 from samegrad.kernels.sequence import hf_attention
 from samegrad.kernels.sequence.hf_attention import unsupported
 from samegrad.kernels.sequence.packing import IGNORE, Packed, pack
@@ -30,8 +29,6 @@ _TOKENS, _NEIGHBOUR = 8, 3  # the lengths of a trial's stream, and of the shorte
 _ATTEMPTS = 3  # rounding can tip a router's choice of experts, but hardly on each of several inputs
 _OTHER_POSITIONS = "other logits than its own forward's when it is given position_ids that count from 0"
 _MIXES_DOCUMENTS = "logits that depend on a document's neighbours or on its place in the stream"
-# For each model, the modes in which it has passed its trial, and whether its loss was tried too.
-_passed: weakref.WeakKeyDictionary[nn.Module, set[tuple[int, bool]]] = weakref.WeakKeyDictionary()
 
 
 def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[Packed], with_loss: bool) -> None:
@@ -40,7 +37,7 @@ def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[
     If the model is new or has changed, the verdict tries it and switches it to our attention.
     """
     core, modules = hf_attention.transformers_model_in(model), list(model.modules())
-    has_fsdp = any(torch_internals.is_fsdp1(each) or torch_internals.is_fsdp2(each) for each in modules)
+    has_fsdp = any(is_a(each, FSDP1, FSDP2) for each in modules)
     for feature, present in _unsupported_features(modules, core, with_loss).items():
         if present:
             raise unsupported(core, feature)
@@ -53,11 +50,12 @@ def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[
         "The ranks' models differ in their layers, wrappers, frozen weights or activation checkpointing, or the ranks "
         "in grad mode or autocast. They would make different collectives, so set these alike on all.",
     )
-    equality.expect_equal(call, equality.weights_of(model, owners), owners)
+    expect_equal(call, weights_of(model, owners), owners)
 
-    def mode() -> tuple[int, bool]:
+    def passes() -> list[bool]:
         # A trial under FSDP needs ranks that a subgroup cannot ask, so only a change that all must share starts one.
-        return core.training if has_fsdp and size_of(call.group) < size_of(None) else mode_of(modules), with_loss
+        mode = core.training if has_fsdp and size_of(call.group) < size_of(None) else mode_of(modules)
+        return remembered(model, "packing", mode, with_loss)
 
     def try_unless_passed(passed_on_ranks: list[bool]) -> None:
         if all(passed_on_ranks):
@@ -69,10 +67,10 @@ def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[
         except BaseException:
             core.set_attn_implementation(original)
             raise
-        _passed.setdefault(model, set()).add(mode())
+        passes().append(True)
 
     is_switched = core.config._attn_implementation == hf_attention.IMPLEMENTATION
-    call.judge(is_switched and mode() in _passed.get(model, ()), try_unless_passed)
+    call.judge(is_switched and any(passes()), try_unless_passed)
 
 
 def _require_known_tokens(core: Any, stream: Packed, has_fsdp: bool, with_targets: bool) -> None:
@@ -129,7 +127,7 @@ def _unsupported_features(modules: list[nn.Module], core: Any, with_loss: bool) 
         "rotary angles that depend on the sequence's length": "dynamic" in rope or "longrope" in rope,
         "a temperature that depends on a token's place in its row": getattr(config, "attn_temperature_tuning", None),
         "convolutions along the sequence": any(isinstance(module, nn.Conv1d) for module in text_modules),
-        "BatchNorm in training mode": any(isinstance(m, torch_internals.BatchNorm) and m.training for m in modules),
+        "BatchNorm in training mode": any(isinstance(m, BatchNorm) and m.training for m in modules),
         "layers that are skipped at random (layerdrop)": core.training and getattr(config, "layerdrop", None),
         "a learned prompt before each row": any("prompt_encoder" in dict(m.named_children()) for m in modules),
         "an auxiliary loss (to train without it, set config.output_router_logits = False)": has_router_loss,

@@ -3,9 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from samegrad.kernels._common.all_to_all import AllToAll
-from samegrad.kernels._common.groups import Group, size_of
-from samegrad.kernels.sequence.attention import HEADS, TOKENS, check_call, packed_attention, repeat_heads
+from samegrad.kernels._common.groups import AllToAll, Group, size_of
+from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, check_call, packed_attention, repeat_heads
 
 
 def ulysses_attention(
@@ -39,34 +38,25 @@ def ulysses_attention(
     """
     # Each rank must hold as many tokens, and each tensor that needs a gradient makes a collective in the backward.
     options = [scale, dropout, [(each.shape, each.dtype, each.requires_grad) for each in (query, key, value)]]
-    check_call(query, key, value, lengths, group, window, options)
-    return attend_over_ranks(query, key, value, lengths, group, scale, dropout, window)
+    check_call((query, key, value), lengths, group, window, options)
+    return attend_over_ranks((query, key, value), lengths, group, scale, window, dropout)
 
 
 def attend_over_ranks(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: list[int],
-    group: Group,
-    scale: float | None,
-    dropout: float,
-    window: int | None,
+    inputs: Inputs, lengths: list[int], group: Group, scale: float | None, window: int | None, dropout: float
 ) -> torch.Tensor:
     """`ulysses_attention` for callers that know that the ranks agree, and need not ask again in every layer."""
-    if query.shape[TOKENS] == sum(lengths):  # this rank has the whole stream
-        return packed_attention(query, key, value, lengths, scale, dropout, window)
-    size, heads = size_of(group), query.shape[HEADS]
+    if inputs[0].shape[TOKENS] == sum(lengths):  # this rank has the whole stream
+        return packed_attention(inputs, lengths, scale, window, dropout)
+    size, heads = size_of(group), inputs[0].shape[HEADS]
 
     def trade(tensor: torch.Tensor, split: int, join: int) -> torch.Tensor:
         """Deal dimension `split` out to the ranks, and join what arrives along `join`."""
         parts = torch.stack(tensor.chunk(size, dim=split))
         return torch.cat(AllToAll.apply(parts, [1] * size, [1] * size, group).unbind(), dim=join)
 
-    if key.shape[HEADS] % size:  # they cannot be dealt out: copy them, then fill up with heads of zeros
-        key, value = (repeat_heads(each, heads) for each in (key, value))
-        query, key, value = (F.pad(each, (0, 0, 0, 0, 0, -heads % size)) for each in (query, key, value))
+    if inputs[1].shape[HEADS] % size:  # the keys' heads cannot be dealt out: copy them, and fill up with zeros
+        inputs = [F.pad(repeat_heads(each, heads), (0, 0, 0, 0, 0, -heads % size)) for each in inputs]
     # (1, heads, tokens / ranks, width) becomes (1, heads / ranks, tokens, width), and afterwards the reverse.
-    query, key, value = (trade(each, HEADS, TOKENS) for each in (query, key, value))
-    output = packed_attention(query, key, value, lengths, scale, dropout, window)
+    output = packed_attention([trade(each, HEADS, TOKENS) for each in inputs], lengths, scale, window, dropout)
     return trade(output, TOKENS, HEADS)[:, :heads]

@@ -12,20 +12,22 @@ import torch
 from torch import nn
 
 from samegrad.kernels._common.autocast import outside_autocast
-from samegrad.kernels._common.torch_internals import pytree, unwrap
+from samegrad.kernels._common.torch_internals import bare_copy, is_a, own_tensors, pytree, unwrap
 from samegrad.kernels._safety.closeness import relative_difference, tolerance, without_tf32
 from samegrad.kernels.weights.core import Weight
 from samegrad.kernels.weights.shards import gather
-from samegrad.kernels.weights.torch_internals import bare_copy, is_a, own_tensors
 
-_OF_PEFT = ("BaseTunerLayer", "AuxiliaryTrainingWrapper", "PeftModel")
-_MERGE_IN_THEIR_FORWARD = ("ParamWrapper", "MultiheadAttention")  # so there is nothing to compare the merge with
+_OF_PEFT = ("peft.BaseTunerLayer", "peft.AuxiliaryTrainingWrapper", "peft.PeftModel")
+_MERGE_IN_THEIR_FORWARD = (
+    "peft.ParamWrapper",
+    "peft.MultiheadAttention",
+)  # so there is nothing to compare the merge with
 # Attributes that do not change a layer's function, or whose effect is all in `scaling`.
 _IRRELEVANT = {"training", "kwargs", "ephemeral_gpu_offload", "lora_alpha", "use_rslora"}
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
-    return is_a(module, "BaseTunerLayer")
+    return is_a(module, "peft.BaseTunerLayer")
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -34,13 +36,13 @@ def has_adapters(model: nn.Module) -> bool:
 
 def module_in_use(module: Any) -> nn.Module | None:
     """The module that does the work of one of peft's containers, or None if `module` is not such a container."""
-    if is_a(module, "PeftModel"):
+    if is_a(module, "peft.PeftModel"):
         if module.active_peft_config.is_prompt_learning:
             raise ValueError("Prompt-learning adapters cannot be merged into weights.")
         return module.get_base_model()
-    if is_a(module, "TrainableTokensWrapper"):
+    if is_a(module, "peft.TrainableTokensWrapper"):
         return module.token_adapter
-    if is_a(module, "ModulesToSaveWrapper"):
+    if is_a(module, "peft.ModulesToSaveWrapper"):
         active = module.active_adapters
         uses_copy = active and not module.disable_adapters and all(name in module.modules_to_save for name in active)
         return module.modules_to_save[active[0]] if uses_copy else module.original_module
@@ -122,7 +124,7 @@ def _trial_input(base: Any) -> torch.Tensor:
     if hasattr(base, "kernel_size"):
         shape = (1, base.in_channels, *(2 * size * step for size, step in zip(base.kernel_size, base.dilation)))
     else:  # transformers' Conv1D is a Linear with a transposed weight
-        shape = (1, 8, base.weight.shape[0 if is_a(base, "Conv1D") else -1])
+        shape = (1, 8, base.weight.shape[0 if is_a(base, "transformers.Conv1D") else -1])
     return torch.randn(shape, generator=generator).to(base.weight)
 
 
@@ -131,7 +133,7 @@ def settings_of(module: Any) -> dict[str, str]:
     if not is_a(module, *_OF_PEFT):
         return {}
     settings = {"active_adapters": repr(list(module.active_adapters))}
-    if is_a(module, "PeftModel"):
+    if is_a(module, "peft.PeftModel"):
         config = module.peft_config.get(module.active_adapter)
         return settings | {"alora_invocation_tokens": repr(getattr(config, "alora_invocation_tokens", None))}
     settings["disable_adapters"] = repr(module.disable_adapters)

@@ -6,7 +6,7 @@
 4. All ranks call `transfer`. An update of N bytes takes about N / bandwidth + messages × latency, so small tensors
    share a message. A large one travels from and to where it lies, which saves a copy on each side.
 
-`handshake.py` carries the entries, objections and plan between the ranks. The code here trusts them.
+`broadcast.py` carries the entries, objections and plan between the ranks. The code here trusts them.
 """
 
 import functools

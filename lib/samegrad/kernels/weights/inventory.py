@@ -10,13 +10,20 @@ from torch import nn
 from samegrad.kernels._common.exchange import digest
 from samegrad.kernels._common.groups import is_sharded, rank_in, size_of
 from samegrad.kernels._common.ownership import Owners
-from samegrad.kernels._common.torch_internals import fsdp1_unit, modules_of, reshard, version_of
+from samegrad.kernels._common.torch_internals import (
+    fsdp1_unit,
+    is_gathered_by_fsdp1,
+    modules_of,
+    other_state,
+    own_tensors,
+    reshard,
+    version_of,
+)
 from samegrad.kernels.replicas import hash_tensor
 from samegrad.kernels.weights import adapters
 from samegrad.kernels.weights.core import Entry, Weight, objections
 from samegrad.kernels.weights.naming import overlaps, weights_of
 from samegrad.kernels.weights.shards import gather
-from samegrad.kernels.weights.torch_internals import is_gathered_by_fsdp1, other_state, own_tensors
 
 WHOLE = "the whole model"
 FSDP1_ADVICE = "Send from inside FullyShardedDataParallel.summon_full_params(model), or shard with fully_shard"

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 from samegrad.kernels._common.groups import is_sharded
-from samegrad.kernels._common.torch_internals import children, reshard, unwrap
+from samegrad.kernels._common.torch_internals import children, own_tensors, reshard, unwrap
 from samegrad.kernels.weights import adapters
 from samegrad.kernels.weights.core import Weight
-from samegrad.kernels.weights.torch_internals import own_tensors
 
 
 def weights_of(model: nn.Module, merge: bool = False) -> list[Weight]:

@@ -16,10 +16,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.optim.adamw import adamw
 
-from samegrad.kernels._common.groups import Group, is_sharded, rank_in, size_of
+from samegrad.kernels._common.groups import Group, all_reduce, is_sharded, rank_in, size_of
 from samegrad.kernels.zero.collectives import all_gather_rows, reduce_scatter_rows
 from samegrad.kernels.zero.flat_buffer import FlatBuffer, numbers_of
 
@@ -130,8 +129,7 @@ class Slices:
                     squared[piece.in_stretch] = 0
             squares += squared.sum()
         for group in (self.group, *clipping.across):
-            if size_of(group) > 1:
-                dist.all_reduce(squares, group=group)
+            all_reduce(squares, group)
         norm = squares.sqrt().to(self.dtype)
         factor = (clipping.max_norm / (norm + 1e-6)).clamp(max=1.0)
         for mean in means:

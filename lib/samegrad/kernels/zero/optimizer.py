@@ -14,13 +14,12 @@ from torch import nn
 from samegrad.kernels._common.exchange import exchange, one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels._common.ownership import Owners, differing_tensors, stage_of
-from samegrad.kernels._common.torch_internals import persistent_buffer_names, version_of
+from samegrad.kernels._common.torch_internals import ScalesItsOwnGradients, persistent_buffers, tell_scaler, version_of
 from samegrad.kernels.zero import state as whole_state
 from samegrad.kernels.zero.core import PARTS, Clipping, Settings, Slices
 from samegrad.kernels.zero.edits import EditWatch
 from samegrad.kernels.zero.flat_buffer import Layout, numbers_of
 from samegrad.kernels.zero.replicas import counts_here, data_parallel_group, groups_across, require_replica, start_alike
-from samegrad.kernels.zero.torch_internals import ScalesItsOwnGradients, tell_scaler
 
 Parameters = Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]]
 
@@ -85,8 +84,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             self._settings()
         given = [parameter for settings in self.param_groups for parameter in settings["params"]]
         self.group = data_parallel_group(given, group)
-        buffers = {name: model.get_buffer(name) for name in persistent_buffer_names(model)}
-        self._admit(given, dict(model.named_parameters()) | buffers)
+        self._admit(given, dict(model.named_parameters()) | persistent_buffers(model))
         self._slices = self._new_slices([name for name, parameter in self._named.items() if parameter.requires_grad])
         self._slices.follow(self._slices.flat_weights(self.layout), self.shards["master"])
 

@@ -42,14 +42,8 @@ def counts_here(own: Ownership, across: list[Group]) -> bool:
 
 def require_replica(name: str, tensor: torch.Tensor, owners: Owners, group: Group) -> None:
     """Raise a ValueError, on this rank, unless the ranks of `group` are meant to hold equal copies of the tensor."""
-    ownership = owners.of(tensor, name)
-    if ownership.stage and not ownership.stage.replicas.issuperset(ranks_of(group)):
-        raise ValueError(f"{name} belongs to one stage of a pipeline. Leave out the group, or pass the mesh's 'dp'.")
-    if ownership.over(group) != "replicated":
-        raise ValueError(
-            f"{name} is already spread over this group, by {ownership.manager}. Under tensor parallelism, pass the "
-            "data-parallel group. Under FSDP, use torch's AdamW, whose state is then sharded too."
-        )
+    advice = "Under tensor parallelism, pass the data-parallel group. Under FSDP, torch's AdamW shards its state too."
+    (ownership := owners.of(tensor, name)).require_replicated(group, advice)
     if ownership.manager == "ignored by DDP" and size_of(group) > 1:
         raise ValueError(f"DDP ignores {name}, so it may be this rank's own. Give it to another optimizer.")
     if tensor.is_meta:
