@@ -190,6 +190,9 @@ NOT_MEANS = {
     "pass count=": lambda out, y: (out[:, 0] * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "sum, and pass count=": lambda out, y: F.cross_entropy(out, y) + out.square().mean(),
     "plain sum": lambda out, y: (out[:, 0] * (y >= 0) / (y >= 0).double().mean().clamp(min=0.1)).mean(),
+    "by another number": lambda out, y: F.cross_entropy(
+        out, y, weight=1 / (1 + y.relu().bincount(minlength=5)).double()
+    ),
     "must give a mean": lambda out, y: out.square().sum(),
     "not a mean or a sum": lambda out, y: out.square().mean().sqrt(),
 }
@@ -213,6 +216,25 @@ def test_a_mean_is_weighted_by_its_targets_or_refused(pool):
     for message, loss_fn in NOT_MEANS.items():
         error_on_every_rank(pool, lambda loss_fn=loss_fn: classify(loss_fn), message)
     error_on_every_rank(pool, lambda: classify(NOT_MEANS["not a mean or a sum"], microbatches=1), "not a mean")
+
+
+def test_weights_that_are_normalised_in_each_microbatch_are_refused_at_any_step(pool):
+    def loss_fn(output, target):
+        weights = (target > 0) / (target > 0).double().mean()
+        return (F.cross_entropy(output, target, reduction="none") * weights).mean()
+
+    def train(rows):
+        mesh, targets = make_mesh(samegrad.current_device(), dp=4, pp=1), torch.ones(rows).long()
+        torch.manual_seed(0)
+        model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4)).double(), torch.randn(rows, 3).double()
+        pipeline = Pipeline(model, mesh, loss_fn, microbatches=max(rows // 4, 1))
+        pipeline.step(inputs, targets)
+        targets[4] = torch.distributed.get_rank()
+        with pytest.raises(ValueError, match="pass count="):
+            pipeline.step(inputs, targets)
+
+    pool.run(train, 8)
+    error_on_every_rank(pool, lambda: train(1), "One row cannot show")
 
 
 def test_a_leaf_that_the_last_stage_makes_for_itself_is_not_taken_for_a_lost_parameter(pool):

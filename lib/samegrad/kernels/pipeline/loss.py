@@ -6,12 +6,13 @@ nodes of the loss's graph, and a trial looks for what those do not show.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from samegrad.kernels._common.exchange import Verdict
+from samegrad.kernels._common.graph import nodes_behind
 from samegrad.kernels._safety.trial import Outcome, Trial
 from samegrad.kernels.pipeline.torch_internals import LossFunction, saved
 from samegrad.kernels.pipeline.trial import axis_of_rows
@@ -70,26 +71,30 @@ class Means:
 
 
 def try_loss(
-    loss_fn: LossFunction, output: torch.Tensor, target: torch.Tensor, others: Sequence[torch.Tensor], is_mean: bool
-) -> bool:
-    """Raise a ValueError unless the loss is a mean (or a sum) over rows. False if these rows had no gradient.
+    loss_fn: LossFunction, output: torch.Tensor, target: torch.Tensor, all_targets: torch.Tensor, is_mean: bool
+) -> bool | None:
+    """Raise a ValueError unless the loss is a mean (or a sum) over rows.
 
-    Half of a microbatch's rows must get the same gradient beside other outputs, and beside the `others`' targets.
+    Half of a microbatch's rows must get the same gradient beside other outputs, and beside any of `all_targets`.
+    Returns None if these rows had no gradient, and otherwise whether the answer stands for later steps. It does not for
+    a mean with weights, since no graph shows whether they were divided by their total.
     """
     axis, half = axis_of_rows(output, len(target)), max(len(target) // 2, 1)
     output, target = output.detach().narrow(axis, 0, output.shape[axis] * half // len(target)), target[:half]
 
-    def gradient(outputs: list[torch.Tensor], targets: list[torch.Tensor]) -> tuple[torch.Tensor, list[float]]:
+    def gradient(outputs: list[torch.Tensor], targets: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, bool]:
         leaf, joined = output.clone().requires_grad_(), torch.cat([target, *(each.to(target) for each in targets)])
         loss = loss_fn(torch.cat([leaf, *outputs], axis), joined)
-        divisors = list(map(float, _read_divisors(loss, joined)[1])) if is_mean else []
-        return torch.autograd.grad(loss, leaf, materialize_grads=True)[0], divisors
+        divisors = [float(each) for each in _read_divisors(loss, joined)[1]] if is_mean else []
+        has_weights = is_mean and any(map(_has_weights, nodes_behind([loss])))
+        found = torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
+        return found, torch.tensor(divisors or [1], dtype=torch.float64), has_weights
 
     with Trial([], [output.device], keep_autocast=True) as trial:
         doubled, beside = trial.run(gradient, [output], [target]), trial.run(gradient, [output / 2], [target])
         if doubled is None or beside is None:
             raise ValueError(f"loss_fn could not be tried on {2 * half} rows ({trial.finding.cause}).")
-        (expected, divisors), tolerance = doubled, trial.tolerance.other_shapes
+        (expected, divisors, has_weights), tolerance = doubled, trial.tolerance.other_shapes
         has_gradient = bool(expected.nan_to_num().any())
         cause = "loss_fn is not a mean or a sum over rows, so microbatches would change its gradient."
         trial.expect_close(beside[0], expected, tolerance, cause)
@@ -97,12 +102,21 @@ def try_loss(
         if (alone := trial.run(gradient, [], [])) and not trial.is_random:
             cause = "Without count=, loss_fn must give a mean over the microbatch. With count=, it must give a sum."
             trial.expect_close(expected * (2 if is_mean else 1), alone[0], 0.2, cause)
-        for other in others if has_gradient else ():  # a count that the graph shows is left to `Means`
-            if (beside := trial.run(gradient, [output], [other[-half:]])) and beside[1] == divisors:
-                trial.expect_close(beside[0], expected, tolerance, _UNEQUAL)
+        for stop in range(2 * half, len(all_targets) + half, half) if has_gradient else ():
+            beside = trial.run(gradient, [output], [all_targets[:stop][-half:]])
+            # If the terms were divided by counts that are not in proportion, that is left to `Means`.
+            if beside and len(beside[1]) == len(divisors) and (ratios := beside[1] / divisors).allclose(ratios[0]):
+                trial.expect_close(beside[0] * float(ratios[0]), expected, tolerance, _UNEQUAL)
     if trial.finding.outcome == Outcome.DIFFERENT:
         raise ValueError(trial.finding.cause)
-    return has_gradient
+    if has_weights and len(all_targets) == 1:
+        raise ValueError("One row cannot show how loss_fn weighs rows. Let it give a plain sum, and pass count=.")
+    return not has_weights if has_gradient else None
+
+
+def _has_weights(node: Any) -> bool:
+    names = ("self", "other") if node.name().startswith(("Mul", "Div")) else ("weight", "pos_weight")
+    return any(torch.is_tensor(each := saved(node, name)) and each.ndim and not each.requires_grad for name in names)
 
 
 def _read_divisors(loss: torch.Tensor, target: torch.Tensor) -> tuple[Number | None, list[Number]]:

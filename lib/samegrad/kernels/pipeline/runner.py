@@ -96,7 +96,7 @@ class Pipeline:
         self.staged_model = StagedModel(model, layers, core)  # for checkpoints
         self._loss_fn = loss_fn
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
-        self._loss_was_tried: set[bool] = set()  # as a mean, or as a sum
+        self._loss_is_settled: dict[bool, bool | None] = {}  # as a mean, and as a sum: what `try_loss` last returned
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
         self._trial = None  # it needs the first step's rows
         if not was_tried and (own_forward or self._batch_is_split):
@@ -165,13 +165,13 @@ class Pipeline:
 
         # 2. Run the step on sums. A mean's count is known only afterwards, so guess that every target counts.
         means = Means(max(*per_row, 1))
+        self._loss_is_settled[is_mean] = self._loss_is_settled.get(is_mean) or None
         guess = sum(rows) // core.pp.size() * means.per_row
         weight = scale * (core.dp.size() / guess if is_mean else share_among(counts))
 
         def summed_loss(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-            is_untried = is_mean not in self._loss_was_tried and self._batch_is_split and output.requires_grad
-            if is_untried and try_loss(self._loss_fn, output, target, targets.chunk(core.microbatches), is_mean):
-                self._loss_was_tried.add(is_mean)
+            if self._loss_is_settled[is_mean] is None and self._batch_is_split and output.requires_grad:
+                self._loss_is_settled[is_mean] = try_loss(self._loss_fn, output, target, targets, is_mean)
             loss = self._loss_fn(output, target)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise TypeError(f"loss_fn must give a tensor with one number, not {loss!r:.100}.")

@@ -152,7 +152,7 @@ def _prepare_reduction(unit: Any, group: Group) -> None:
     state = unit._get_fsdp_state()
     state._state_ctx.post_backward_final_callback_queued = False
     state._training_state = type(state._training_state).IDLE
-    records = [pair for pair in fsdp2_records(unit) if hasattr(pair[1], "_unsharded_param")]
+    records = [pair for pair in fsdp2_records(unit) if getattr(pair[1], "_unsharded_param", None) is not None]
     kept_apart = [each for _, each in records if hasattr(each, "to_accumulated_grad_if_needed")]  # in older releases
     used = {each._unsharded_param for _, each in records if each._unsharded_param.grad is not None}
     used |= {each._unsharded_param for each in kept_apart if each.unsharded_accumulated_grad is not None}
