@@ -19,7 +19,7 @@ FSDP1, FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"
 # Where each name lives: a module, or a class. For a name that only instances have, the source must mention it.
 PRIVATE_NAMES = {
     "peft.tuners.lora:LoraLayer": "_caches",
-    "torch": "_C _dynamo _foreach_copy_ _foreach_zero_ _subclasses",
+    "torch": "_C _disable_dynamo _dynamo _foreach_copy_ _foreach_zero_ _subclasses",
     "torch._C": (
         "_current_graph_task_id _distributed_c10d _get_accelerator _is_alias_of _get_dispatch_mode"
         " _TorchDispatchModeKey _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _set_cublas_allow_tf32"
@@ -33,7 +33,7 @@ PRIVATE_NAMES = {
     "torch._ops:OpOverload": "_op_dk _schema",
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.amp:autocast": "_enabled",
-    "torch.amp:GradScaler": "_init_scale _per_optimizer_states _scale",
+    "torch.amp:GradScaler": "_init_scale _per_optimizer_states _scale _unscale_grads_",
     "torch.autograd": "_enable_record_function",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.graph:Node": "_input_metadata",

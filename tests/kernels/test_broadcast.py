@@ -314,3 +314,15 @@ def test_shards_are_gathered_without_the_coalesced_all_gather(sized_pool):
     sized_pool.run(gather_all)
     with_traffic = {event.op for event in sized_pool.trace().events if event.bytes}
     assert with_traffic == {"all_gather"}
+
+
+def test_a_receiver_that_was_made_in_inference_mode(pool):
+    def send():
+        torch.manual_seed(dist.get_rank())
+        with torch.inference_mode(dist.get_rank() > 0):
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 40_000))
+        broadcast_weights(model)
+        return [each.tolist() for each in model.parameters()]
+
+    first, *others = pool.run(send)
+    assert others == [first] * 2

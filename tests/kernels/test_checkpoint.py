@@ -495,3 +495,30 @@ def test_a_save_that_fails_on_one_rank_says_why_and_leaves_nothing(pool, tmp_pat
     error_on_every_rank(pool, with_small_files, "rank 1 met OSError.*File too large")
     assert list(tmp_path.iterdir()) == []
     pool.run(save_linear)
+
+
+@pytest.mark.parametrize("kind", ["NAdam in bfloat16", "sparse momentum"])
+def test_state_of_another_kind_than_its_parameter_resumes_exactly(tmp_path, kind):
+    def make():
+        torch.manual_seed(0)
+        if kind == "sparse momentum":
+            return (table := nn.Embedding(5, 3, sparse=True)), torch.optim.SGD(table.parameters(), 0.1, momentum=0.5)
+        return (table := nn.Embedding(5, 3).bfloat16()), torch.optim.NAdam(table.parameters(), 0.1)
+
+    def train(table, optimizer, rows):
+        for row in rows:
+            optimizer.zero_grad()
+            table(torch.tensor([row])).square().sum().backward()
+            optimizer.step()
+        state = optimizer.state[table.weight].values()
+        return table.weight, [each.to_dense() for each in state if torch.is_tensor(each)]
+
+    unbroken, resumed = make(), make()
+    train(*unbroken, [0, 1])
+    kernels.save_checkpoint(tmp_path, *unbroken, 2)
+    kernels.load_checkpoint(tmp_path, *resumed)
+    found, expected = (train(*each, [2, 3]) for each in (resumed, unbroken))
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+    assert sorted(map(str, found[1])) == sorted(map(str, expected[1]))
+    with pytest.raises(TypeError, match="Expected one optimizer, not a list"):
+        kernels.save_checkpoint(tmp_path, unbroken[0], [unbroken[1]], 3)

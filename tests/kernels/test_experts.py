@@ -162,3 +162,21 @@ def test_one_process_needs_no_group_and_keeps_the_shape():
     layer, tokens = MixtureOfExperts(6, 5, 3).double(), torch.randn(2, 4, 6, dtype=torch.float64)
     output, balance_loss, _ = dense_mixture(tokens.view(8, 6), dict(layer.named_parameters()), 2)
     torch.testing.assert_close(layer(tokens)[:2], (output.view(2, 4, 6), balance_loss), rtol=0, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_kernels_inside_a_compiled_function(pool):
+    def step():
+        def loss_of(rows):
+            rows = layer(rows).output
+            heads = rows.view(1, 1, 2, 4)
+            attended = kernels.ring_attention(heads, heads, heads, [6]) + kernels.ulysses_attention(*[heads] * 3, [6])
+            loss = kernels.contrastive_loss(rows, attended.view(2, 4), 2.0) + kernels.gather_with_grad(rows).sum()
+            return kernels.token_weighted(loss, 2)
+
+        torch.manual_seed(0)
+        layer, rows = kernels.MixtureOfExperts(4, 4, 3).double(), torch.randn(3, 2, 4).double()[dist.get_rank()]
+        functions = loss_of, torch.compile(loss_of, backend="eager")
+        torch.testing.assert_close(*(torch.autograd.grad(each(rows), list(layer.parameters())) for each in functions))
+
+    pool.run(step)

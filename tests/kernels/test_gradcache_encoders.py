@@ -167,6 +167,36 @@ def test_a_buffer_that_follows_the_rows_is_not_hidden_by_another_of_its_name():
         gradcache_step(model, [numbers(14, 3)], loss_fn, 2)
 
 
+@pytest.mark.parametrize("chunk_size", [2, 6])
+@pytest.mark.parametrize("form", ["tensor", "list", "without a graph"])
+def test_a_loss_that_the_encoder_stores_is_not_dropped(chunk_size, form):
+    def store(module, _, output):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and form != "without a graph"):
+            module.aux = [output.square().mean()] if form == "list" else output.square().mean()
+
+    layer = nn.Linear(3, 3).double()
+    layer.register_forward_hook(store)
+    gradcache_step(layer, [numbers(6, 3)], loss_fn, chunk_size)
+    with pytest.raises(ValueError, match=r"loss_fn uses Linear\.aux"):
+        gradcache_step(
+            layer, [numbers(6, 3)], lambda rows: loss_fn(rows) + sum([*torch.atleast_1d(layer.aux)]), chunk_size
+        )
+
+
+def test_a_queue_that_the_loss_replaces_is_not_taken_for_a_stored_output(pool):
+    def train():
+        def loss(rows):
+            negatives, layer.queue = layer.queue, rows.detach()
+            return mean_loss(rows @ negatives.T)
+
+        layer = nn.Linear(3, 3).double()
+        layer.register_buffer("queue", numbers(4, 3))
+        model = DistributedDataParallel(layer)
+        return [float(gradcache_step(model, [numbers(4, 3)], loss, 2)) for _ in range(3)]
+
+    assert all(losses[0] != losses[1] == losses[2] for losses in pool.run(train))
+
+
 def test_a_single_chunk_is_trimmed_but_keeps_its_order():
     model, plain = (Pooled(lambda *given: masked(*given).cumsum(0)) for _ in range(2))
     gradcache_step(model, [batch := padded([5, 2, 6, 3])], loss_fn, 4, trim=True)

@@ -144,6 +144,14 @@ def one_step(edit=lambda model, optimizer: None, **options):
         ),
         (lambda: one_step(lambda model, _: model.bias.add_(dist.get_rank())), "bias was changed outside"),
         (lambda: one_step(lambda _, optimizer: optimizer.param_groups[0].update(lr=dist.get_rank())), "learning rates"),
+        (
+            lambda: one_step(lambda model, optimizer: look(model.weight) * dist.get_rank() and optimizer.zero_grad()),
+            "changed by only some ranks",
+        ),
+        (
+            lambda: one_step(lambda model, optimizer: optimizer.state[model.bias].update(exp_avg=torch.zeros(4))),
+            "state of bias was replaced",
+        ),
         (lambda: one_step(max_norm=dist.get_rank() - 1), "max_norm must be at least 0"),
         (lambda: ShardedAdamW(nn.Linear(2, 2 + dist.get_rank())), "must hold the same parameters"),
         (lambda: ShardedAdamW(nn.Linear(2, 2, device="meta")), "meta device"),
@@ -171,6 +179,10 @@ def in_turn(*edits):
     return lambda weight: [edit(weight) for edit in edits]
 
 
+def look(weight):
+    return float(weight.grad.norm())
+
+
 def clip(weight):
     nn.utils.clip_grad_norm_(weight, 0.1)
 
@@ -180,6 +192,10 @@ def test_edits_that_commute_with_the_mean_are_allowed(pool):
         lambda weight: weight.grad.data.mul_(0.3 + dist.get_rank()),
         lambda weight: setattr(weight, "grad", weight.grad * torch.ones(3, 3).tril() / 7),
         in_turn(lambda weight: print(weight.grad.norm()), lambda weight: weight.grad[1:].div_(3)[0].zero_()),
+        in_turn(look, lambda weight: weight.grad.div_(torch.tensor(37 + dist.get_rank())).div_(torch.tensor(5.0))),
+        in_turn(look, lambda weight: weight.grad.mul_(torch.ones(3, 3).tril()).masked_fill_(torch.eye(3) > 0, 0)),
+        in_turn(lambda weight: dist.get_rank() or look(weight), lambda weight: weight.grad.mul_(0.5)),
+        lambda weight: torch.compile(look, backend="eager")(weight),
         lambda weight: nn.utils.clip_grad_norm_(weight, math.inf),
         lambda weight: nn.utils.clip_grad_value_(weight, 100),
         lambda weight: dist.all_reduce(weight.grad),
@@ -199,6 +215,8 @@ def test_clipping_is_refused_however_it_is_written(pool):
         lambda weight: setattr(weight, "grad", weight.grad.clamp(max=0.5)),
         lambda weight: nn.utils.clip_grad_value_(weight, 0.5),
         lambda weight: weight.grad.view(-1)[: 3 * (dist.get_rank() == 1)].clamp_(max=0.5),
+        lambda weight: weight.grad.div_(float(round(look(weight)) + dist.get_rank())),  # as large norms in bfloat16 are
+        lambda weight: look(weight) * dist.get_rank() > 2 and weight.grad.zero_(),
         lambda weight: weight.grad.__setitem__(weight.grad > 0.5, 0.5),
     ]
 
@@ -229,6 +247,26 @@ def test_the_core_alone_equals_adamw(pool):
         return weights(model)
 
     assert_exact(pool.run(train), reference(3, 0.1))
+
+
+def test_state_that_a_script_resets_starts_afresh_as_in_torch(pool):
+    def train(sharded):
+        torch.manual_seed(0)
+        model, batches = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double(), torch.randn(5, 3, 3).double()
+        optimizer = (ShardedAdamW if sharded else torch.optim.AdamW)(model.parameters(), lr=0.1)
+        resets = [
+            lambda: optimizer.state.pop(model[1].weight),
+            lambda: [state["exp_avg"].zero_() for state in optimizer.state.values()],
+            optimizer.state.clear,
+        ]
+        for rows, reset in zip(batches, [list, *resets, list]):
+            optimizer.zero_grad()
+            model(rows[dist.get_rank()] if sharded else rows).square().mean().backward()
+            optimizer.step()
+            reset()
+        return weights(model)
+
+    assert_exact(pool.run(train, True), train(False))
 
 
 def test_rows_added_to_an_embedding_train_as_if_they_had_never_been_used(pool):

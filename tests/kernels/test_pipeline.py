@@ -1,8 +1,10 @@
+import contextlib
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import samegrad
 from pipeline_steps import llama_training, mlp_pipeline, mlp_step
@@ -184,6 +186,8 @@ MEANS = {
     "padding and smoothing": lambda out, y: F.cross_entropy(out, y.relu(), ignore_index=0, label_smoothing=0.1) / 3,
     "class weights": lambda out, y: F.cross_entropy(out, y, weight=CLASS_WEIGHTS),
     "masked": lambda out, y: (F.cross_entropy(out, y, reduction="none") * (y > 0)).mean(),
+    "summed over a constant": lambda out, y: F.cross_entropy(out, y, reduction="sum") / len(y),
+    "without NaN": lambda out, y: F.cross_entropy(out, y).nan_to_num(),
     "selected": lambda out, y: out[y >= 0].square().mean(),
 }
 NOT_MEANS = {
@@ -194,6 +198,7 @@ NOT_MEANS = {
         out, y, weight=1 / (1 + y.relu().bincount(minlength=5)).double()
     ),
     "must give a mean": lambda out, y: out.square().sum(),
+    "it must give a sum": lambda out, y: out.square().mean() + 1e-4 * out.abs().sum(),
     "not a mean or a sum": lambda out, y: out.square().mean().sqrt(),
 }
 
@@ -211,7 +216,7 @@ def classify(loss_fn, mode="ddp", microbatches=2):
 
 
 def test_a_mean_is_weighted_by_its_targets_or_refused(pool):
-    for loss_fn, mode in zip(MEANS.values(), ["ddp", "fsdp"] * 3):
+    for loss_fn, mode in zip(MEANS.values(), ["ddp", "fsdp"] * 4):
         assert_pairs_exact(pool.run(lambda loss_fn=loss_fn, mode=mode: [classify(loss_fn, mode)]))
     for message, loss_fn in NOT_MEANS.items():
         error_on_every_rank(pool, lambda loss_fn=loss_fn: classify(loss_fn), message)
@@ -235,6 +240,69 @@ def test_weights_that_are_normalised_in_each_microbatch_are_refused_at_any_step(
 
     pool.run(train, 8)
     error_on_every_rank(pool, lambda: train(1), "One row cannot show")
+
+
+def test_a_term_that_is_warmed_up_from_zero_is_tried_once_it_counts(pool):
+    def train():
+        def loss_fn(output, target):
+            return F.mse_loss(output, target) + share * output.std(dim=0).mean()
+
+        pipeline = Pipeline(mlp.make_mlp(), make_mesh(samegrad.current_device(), dp=2, pp=2), loss_fn, microbatches=2)
+        for share in (0, 0, 0.01):
+            with pytest.raises(ValueError, match="not a mean or a sum") if share else contextlib.nullcontext():
+                pipeline.step(*mlp.make_rows())
+
+    pool.run(train)
+
+
+def test_a_weight_of_zero_does_not_hide_rows_that_mix():
+    model = torch.nn.Sequential(Apply(lambda _, rows: rows - rows.mean(dim=0)), torch.nn.Linear(4, 4, bias=False))
+    model[1].weight.data.zero_()
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        try_layers(model, torch.randn(2, 4))
+    assert not model[1].weight.any()
+
+
+def test_the_stages_follow_the_model_s_switches_and_names(pool):
+    def train():
+        model, mesh = mlp.make_mlp(4), make_mesh(samegrad.current_device(), dp=2, pp=2)
+        model[0] = checkpoint_wrapper(model[0])
+        model.append(Apply(lambda self, rows: rows * (1 + self.training)))
+        pipeline, (inputs, targets) = Pipeline(model.eval(), mesh, F.mse_loss, microbatches=2), mlp.make_rows()
+        for change in (model.train, lambda: model[1].requires_grad_(False), model.eval):
+            change()
+            pipeline.zero_grad()
+            model.zero_grad()
+            pipeline.step(inputs, targets)
+            F.mse_loss(model(inputs), targets).backward()
+            expected = {
+                name: each.grad for name, each in model.state_dict(keep_vars=True).items() if each.requires_grad
+            }
+            torch.testing.assert_close(pipeline.gradients(), expected)
+        model.load_state_dict(pipeline.weights())
+        model.zero_grad()
+        pipeline = Pipeline(model, mesh, F.mse_loss, microbatches=2)
+        torch.nn.init.zeros_(next(model[2].parameters()))
+        with pytest.raises(ValueError, match="changed after the Pipeline had copied it"):
+            pipeline.step(inputs, targets)
+
+    pool.run(train)
+
+
+def test_an_auxiliary_loss_that_a_layer_stores_is_not_dropped(pool):
+    def train(uses_it):
+        def store(layer, rows):
+            layer.aux = rows.square().mean()
+            return rows
+
+        model = mlp.make_mlp(2).insert(1, Apply(store))
+        model[1].aux, mesh = 0.0, make_mesh(samegrad.current_device(), dp=2, pp=2)
+        loss_fn = (lambda output, target: F.mse_loss(output, target) + model[1].aux) if uses_it else F.mse_loss
+        for _ in range(2):
+            Pipeline(model, mesh, loss_fn, microbatches=2).step(*mlp.make_rows())
+
+    pool.run(train, False)
+    error_on_every_rank(pool, lambda: train(True), "something that a layer has stored")
 
 
 def test_a_leaf_that_the_last_stage_makes_for_itself_is_not_taken_for_a_lost_parameter(pool):
@@ -297,6 +365,22 @@ def test_an_overflow_in_one_stage_makes_all_skip_the_step(pool):
         return pipeline.gradients()
 
     assert_exact(pool.run(train), mlp.mlp_reference())
+
+
+def test_a_rank_that_trains_nothing_keeps_its_scaler_in_step(pool):
+    def train():
+        model, scaler = mlp.make_mlp(2), torch.amp.GradScaler("cpu", 64.0)
+        model[0].requires_grad_(False)
+        pipeline = Pipeline(model, make_mesh(samegrad.current_device(), dp=2, pp=2), F.mse_loss, microbatches=2)
+        optimizer, (inputs, targets) = torch.optim.SGD(pipeline.parameters(), 0.1), mlp.make_rows()
+        for factor in (1, torch.inf, 1):
+            optimizer.zero_grad()
+            pipeline.step(inputs, targets * factor, scaler=scaler)
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale()
+
+    assert pool.run(train) == [32] * 4
 
 
 def test_data_parallel_ranks_may_have_different_numbers_of_rows(pool):

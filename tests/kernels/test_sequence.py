@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import samegrad
-from samegrad.kernels import gather_with_grad, pack, packed_logits, sft_step, ulysses_attention
+from samegrad.kernels import gather_with_grad, llama_layers, pack, packed_logits, sft_step, ulysses_attention
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.memory import peak_saved_bytes
 from samegrad.workloads.sft import make_sft_batch, pad_rows, padded_step
@@ -137,6 +137,14 @@ def test_ranks_that_disagree_are_refused(sized_pool):
         error_on_every_rank(sized_pool, call, message)
 
 
+def test_gathered_shards_unpack_with_their_filler(pool):
+    def gather():
+        stream = pack(torch.arange(4)[None])
+        return stream.unpack(gather_with_grad(stream.shard().input_ids[0])[None]).tolist()
+
+    assert pool.run(gather) == [[[0, 1, 2, 3]]] * 3
+
+
 def attention(seed):
     draw, size, rank = random.Random(seed), dist.get_world_size(), dist.get_rank()
     key_heads, lengths = draw.randrange(1, 5), [draw.randrange(1, 6) for _ in range(3)]
@@ -245,6 +253,11 @@ def test_lora_is_trained_and_learned_prompts_are_refused():
     padded_step(plain := copy.deepcopy(model), [batch])
     sft_step(model, [batch])
     assert_exact(model, plain)
+    activated = peft.get_peft_model(tiny_llama(), peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[3]))
+    with pytest.raises(NotImplementedError, match="activated LoRA"):
+        sft_step(activated, [batch])
+    with pytest.raises(ValueError, match="activated LoRA"):
+        llama_layers(activated)
     for method in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
         model = peft.get_peft_model(tiny_llama(), method(task_type="CAUSAL_LM", num_virtual_tokens=2))
         with pytest.raises(NotImplementedError, match="learned prompt"):

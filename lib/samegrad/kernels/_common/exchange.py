@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from samegrad.kernels._common.groups import Group, device_of, ranks_of, size_of
+from samegrad.kernels._common.torch_internals import uncompiled
 
 Value = TypeVar("Value")
 
@@ -63,6 +64,7 @@ def exchange_json(value: Any, group: Group) -> list[Any]:
     return [json.loads(each) for each in (_gather_bytes(text, group, async_op=True) if size_of(group) > 1 else [text])]
 
 
+@uncompiled
 def _gather_bytes(data: bytes, group: Group, async_op: bool = False) -> list[bytes]:
     def gather(own: bytes, length: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(own[:length].ljust(length)), dtype=torch.uint8).to(device_of(group))

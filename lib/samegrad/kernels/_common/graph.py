@@ -1,10 +1,14 @@
-"""Finding the trainable tensors that a backward reaches."""
+"""Finding the trainable tensors that a backward reaches, and those that a forward has left in its modules."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 def leaves_of(*outputs: torch.Tensor) -> list[torch.Tensor]:
@@ -40,12 +44,12 @@ def _recompute(function: Callable[..., Any], note: Callable[[torch.Tensor], obje
     return result
 
 
-def nodes_behind(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """Each node of the graph behind `outputs`, once."""
-    seen, stack = set(), [output.grad_fn for output in outputs]
+def nodes_behind(outputs: Iterable[torch.Tensor], stop: object = None) -> Iterator[Any]:
+    """Each node of the graph behind `outputs` and before the node `stop`, once."""
+    seen, stack = {None, stop}, list[Any](output.grad_fn for output in outputs)
     while stack:
         node = stack.pop()
-        if node is not None and node not in seen:
+        if node not in seen:
             seen.add(node)
             stack.extend(child for child, _ in node.next_functions)
             yield node
@@ -54,3 +58,21 @@ def nodes_behind(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
 def has_reentrant_checkpoint(*outputs: torch.Tensor) -> bool:
     """Whether part of the graph behind `outputs` is only built during the backward."""
     return any(hasattr(node, "run_function") for node in nodes_behind(outputs))
+
+
+def stored_tensors(modules: Iterable[nn.Module]) -> dict[torch.Tensor, tuple[nn.Module, str]]:
+    """The floating tensors in plain attributes, where a forward may leave an auxiliary loss, each with its place."""
+    found = {}
+    for module in modules:
+        for name in vars(module).keys() - _OF_EVERY_MODULE:
+            value = vars(module)[name]
+            for each in value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]:
+                if type(each) is torch.Tensor and each.is_floating_point():
+                    found[each] = module, name
+    return found
+
+
+def copy_module(module: Any, shared: Iterable[torch.Tensor] = ()) -> Any:
+    """A deep copy, except of `shared`. What an earlier forward has stored loses its graph, which cannot be copied."""
+    memo = {id(each): each.detach() for each in stored_tensors(module.modules()) if each.grad_fn is not None}
+    return copy.deepcopy(module, memo | {id(each): each for each in shared})

@@ -6,7 +6,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 FSDP1, FSDP2, COMPOSABLE_DDP = "torch.FullyShardedDataParallel", "torch.FSDPModule", "torch.DDP"  # for `is_a`
+Function = TypeVar("Function", bound=Callable[..., Any])
 BatchNorm = _BatchNorm
 pytree = _pytree  # walks over nested tuples, lists and dictionaries, and over transformers' outputs
 # For each of torch's wrappers, the attribute that holds the module inside it.
@@ -187,6 +188,17 @@ def may_be_compiling() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable` as a decorator that does not import the compiler."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if may_be_compiling() else function)(*args, **kwargs)
+
+    return cast(Function, call)
+
+
 def hides_calls_from_hooks(target: object) -> bool:
     """Whether this is a compiled function, or a module after `module.compile()`. Hooks are traced there, not run."""
     if isinstance(target, nn.Module):
@@ -266,3 +278,12 @@ def tell_scaler(optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
             found = torch.full_like(caller._scale, float(overflowed))
             caller._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}
             return
+
+
+def tell_scaler_without_gradients(scaler: Any, overflowed: torch.Tensor) -> None:
+    """A GradScaler looks only at gradients, and raises for an optimizer that has none. Give it a finding for that."""
+
+    def unscale(*arguments: Any) -> dict[torch.device, torch.Tensor]:
+        return type(scaler)._unscale_grads_(scaler, *arguments) or {overflowed.device: overflowed}
+
+    scaler._unscale_grads_ = unscale

@@ -31,6 +31,7 @@ from samegrad.kernels._safety.snapshot import SavedBuffer, Snapshot
 
 Result = TypeVar("Result")
 Sketches = dict[torch.Tensor, torch.Tensor]  # for each leaf, its gradient reduced to a number for each row
+_NEAR_ZERO = 1e-3
 _remembered: weakref.WeakKeyDictionary[object, dict[Hashable, list[bool]]] = weakref.WeakKeyDictionary()
 
 
@@ -84,6 +85,20 @@ class Trial(contextlib.ExitStack):
                     self.callback(setattr, module, name, rate)
                     setattr(module, name, 0.0)
         self.state.add(modules)
+
+    def wake_weights(self) -> None:
+        """For the rest of the block. A weight that starts at or near zero would hide what the layers before it do."""
+        torch_internals.reshard(self.state.modules)
+        for weight in {each for module in self.state.modules for each in module.parameters(recurse=False)}:
+            values = local(weight.data)
+            is_plain = type(values) is torch.Tensor and values.is_floating_point() and values.element_size() > 1
+            if not is_plain or values.is_meta or torch_internals.is_flattened_by_fsdp1(weight):
+                continue
+            if (values.flatten()[:: values.numel() // 1024 + 1].abs() < _NEAR_ZERO).all():
+                self.callback(values.copy_, values.clone())
+                values += (
+                    torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(values) / 8
+                )
 
     def enter_eval_mode(self) -> None:
         """For the rest of the block. It does not call `eval()`, in which some adapters merge their weights."""

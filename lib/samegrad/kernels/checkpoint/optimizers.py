@@ -26,7 +26,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from samegrad.kernels._common.exchange import digest, exchange
 from samegrad.kernels._common.groups import Group, is_sharded, ranks_of
 from samegrad.kernels._common.ownership import stage_of
-from samegrad.kernels._common.torch_internals import FSDP1, is_a
+from samegrad.kernels._common.torch_internals import FSDP1, is_a, pytree
 from samegrad.kernels.checkpoint.stored import Stored
 from samegrad.kernels.checkpoint.trained import State, Trained
 from samegrad.kernels.zero.core import PARTS
@@ -95,7 +95,7 @@ def _torch_state(trained: Trained, has_outside: bool, group: Group) -> State:
         if not isinstance(key, torch.Tensor):  # some optimizers keep a counter there
             state["other_state"] = (*state.get("other_state", ()), (key, moments))
         elif key in names and not _is_later_copy(trained, key):
-            state["state"][names[key]] = moments
+            state["state"][names[key]] = pytree.tree_map_only(torch.Tensor, _dense, moments)
     return state
 
 
@@ -136,8 +136,19 @@ def _take_torch(trained: Trained, stored: Stored) -> Callable[[], None]:
                 state[index] = copy.deepcopy(own) if _is_later_copy(trained, parameter) else own
         groups = [each | {"params": [next(numbers) for _ in own]} for each, own in zip(groups, here)]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+        # torch casts all state to its parameter's dtype, which is right only if the model was cast since it was saved.
+        for index, parameter in enumerate(trained.optimized):
+            key = f"model.{trained.names[parameter]}" if parameter in trained.names else names[parameter]
+            for part, value in state.get(index, {}).items() if stored.dtypes.get(key) == parameter.dtype else ():
+                if torch.is_tensor(value) and (cast := optimizer.state[parameter][part]).dtype != value.dtype:
+                    optimizer.state[parameter][part] = value.to(cast.device)
 
     return restore
+
+
+def _dense(moment: torch.Tensor) -> torch.Tensor:
+    """torch cannot store SGD's sparse momentum, and a dense one gives the same steps."""
+    return moment.to_dense() if moment.is_sparse else moment
 
 
 def _is_later_copy(trained: Trained, parameter: torch.Tensor) -> bool:
@@ -267,7 +278,7 @@ def _read_buffer(stored: Stored, key: str) -> tuple[int, list[State], list[_Sour
     """One data-parallel group's count of steps, the settings of its parameter groups, and its parameters."""
     node = stored.tree["optimizer"][key]
     stored.unplaced -= {node[part] for part in PARTS}
-    first = stored.take({name: each for name, each in node.items() if name not in PARTS})
+    first = stored.take({name: node[name] for name in sorted(node.keys() - PARTS)})
     layout, steps, missed = ast.literal_eval(first.pop("layout")), first.pop("steps"), dict(first.pop("missed", ()))
     more = first.pop("more_groups", ())
     origins = {name: (number, settings) for number, (members, settings) in enumerate(more, 1) for name in members}

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from samegrad.kernels._common.exchange import exchange, one_verdict
-from samegrad.kernels._common.groups import Group, rank_in, size_of
+from samegrad.kernels._common.groups import Group, is_sharded, rank_in, size_of
 from samegrad.kernels.checkpoint import folder
 from samegrad.kernels.checkpoint.rank_state import RankState
 
@@ -25,6 +25,7 @@ class Stored:
 
     Attributes:
         tree: Where each key stands in the state that was saved.
+        dtypes: Each stored tensor's, by key.
         rank_states: This rank's own, or on another number of ranks everyone's. The first layout has none.
         stretches: More for `read` to fill: each is a stored vector's key, a place in it, and room for what follows.
         unplaced: What this rank has not taken. `read` refuses whatever no rank has, which torch would pass over.
@@ -38,7 +39,8 @@ class Stored:
             advice = f"Other ranks found another checkpoint than {self.path}. Do they all see the same folder?"
             call.alike((self.path.name, checksums), advice)
 
-        self._entries: dict[str, Any] = index.state_dict_metadata
+        self._entries = dict[str, Any](index.state_dict_metadata)
+        self.dtypes = {key: each.properties.dtype for key, each in self._entries.items() if hasattr(each, "size")}
         self.tree: Tree = {}
         for key in self._entries:
             *parents, last = index.planner_data[key]
@@ -54,7 +56,7 @@ class Stored:
         self.is_resized = self.saved_ranks not in (0, size_of(group))
         ranks = [rank_in(group)] if self.saved_ranks == size_of(group) else range(self.saved_ranks)
         files = [self.path / folder.RANK_FILE.format(rank) for rank in ranks]
-        self._values = {key: None for key, entry in self._entries.items() if not hasattr(entry, "size")}
+        self._values = {key: None for key in self._entries if key not in self.dtypes}
         with one_verdict(group):
             self.rank_states: list[RankState] = [torch.load(file, "cpu", weights_only=False) for file in files]
             self._load(self._values)
@@ -89,9 +91,10 @@ class Stored:
         if node in self._values:
             return self._values[node]
         if node not in self._tensors:
-            entry = self._entries[node]
-            fits = isinstance(like, torch.Tensor) and like.shape == entry.size
-            self._tensors[node] = like.clone() if fits else torch.empty(entry.size, dtype=entry.properties.dtype)
+            size, dtype = self._entries[node].size, self.dtypes[node]
+            fits = isinstance(like, torch.Tensor) and like.shape == size
+            room = like.clone() if fits else torch.empty(size, dtype=dtype)
+            self._tensors[node] = room.to(dtype) if is_sharded(room) else room
         return self._tensors[node]
 
     def read(self) -> None:

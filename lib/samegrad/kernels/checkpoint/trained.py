@@ -25,6 +25,8 @@ class Trained:
     """
 
     def __init__(self, model: Model, optimizer: torch.optim.Optimizer, by_stage_names: bool = True) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"Expected one optimizer, not a {type(optimizer).__name__}. Give each a folder of its own.")
         if hasattr(optimizer, "consolidate_state_dict"):
             raise TypeError("ZeroRedundancyOptimizer is not supported. Use consolidate_state_dict() or ShardedAdamW.")
         self.module, self.optimizer = model if isinstance(model, nn.Module) else nn.Module(), optimizer

@@ -8,7 +8,7 @@ import torch
 
 from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
-from samegrad.kernels._common.groups import Group, rank_in, size_of
+from samegrad.kernels._common.groups import Group, is_sharded, rank_in, size_of
 from samegrad.kernels.contrastive.gather import expect_alike, gather_rows, joining_backward, require_plain_tensors
 from samegrad.kernels.contrastive.tiled import SymmetricCrossEntropy, default_tile_rows, dot_cross_entropy, operands
 
@@ -125,6 +125,10 @@ def _check_arguments(queries: torch.Tensor, docs: torch.Tensor, scale: Scale, ti
     if not (queries.ndim == docs.ndim == 2 and queries.shape[1] == docs.shape[1]):
         shapes = f"{list(queries.shape)} and {list(docs.shape)}"
         raise ValueError(f"queries and docs must be matrices of one width, but on rank {rank} they are {shapes}.")
+    if is_sharded(scale):
+        raise ValueError(
+            "FSDP has sharded the scale. Keep it outside the model, or among fully_shard's ignored_params."
+        )
     if isinstance(scale, torch.Tensor) and scale.numel() != 1:
         raise ValueError(f"scale must be a single number, not of shape {list(scale.shape)}.")
 

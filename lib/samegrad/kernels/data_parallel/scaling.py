@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from samegrad.kernels._common.groups import Group, device_of, size_of
+from samegrad.kernels._common.torch_internals import uncompiled
 
 
 def global_mean(mean_loss: torch.Tensor, rows: int, group: Group = None) -> torch.Tensor:
@@ -34,6 +35,7 @@ def token_weighted(summed_loss: torch.Tensor, tokens: int | torch.Tensor, group:
     return summed_loss * share_of_one(tokens, group)
 
 
+@uncompiled
 def share_of_one(count: int | torch.Tensor, group: Group) -> float:
     """The weight of one item: 1 / the global count, times the world size that the average will divide by."""
     counts = torch.full((size_of(group), 1), as_count(count), device=device_of(group))

@@ -10,7 +10,7 @@ from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import is_sharded, rank_in, ranks_of, size_of
 from samegrad.kernels._common.ownership import fingerprints, stage_groups
-from samegrad.kernels._common.torch_internals import FSDP2, is_a, is_managed_by_fsdp
+from samegrad.kernels._common.torch_internals import FSDP2, is_a, is_managed_by_fsdp, uncompiled
 from samegrad.kernels.experts.core import Experts, dispatch, draw_weight
 
 _OTHER_CALLS = (
@@ -75,6 +75,7 @@ class MixtureOfExperts(nn.Module):
         if mesh is not None:
             self.to(mesh.device_type)
 
+    @uncompiled
     def forward(self, tokens: torch.Tensor) -> Mixture:
         group = stage_groups[self]() if self in stage_groups else None  # outside a pipeline, all ranks
         with one_verdict(group) as call:

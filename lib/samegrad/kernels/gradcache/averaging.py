@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, digest, exchange
+from samegrad.kernels._common.graph import stored_tensors
 from samegrad.kernels._common.groups import Group
 from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels._common.torch_internals import delays_all_reduce
@@ -27,6 +28,7 @@ class WrappedStep(ReplicatedStep):
 
     def __init__(self, group: Group) -> None:
         self.hooked: list[DistributedDataParallel] = []
+        self.stored_earlier: set[torch.Tensor] = set()  # what the modules held before their first forward
         self._holds_ddp = False
         super().__init__(group)
 
@@ -43,6 +45,7 @@ class WrappedStep(ReplicatedStep):
             for parameter in filter(is_trainable, module.parameters(recurse=False)):
                 owners.of(parameter).needs_average(self.group)  # raises if its wrapper has other ranks
         super().add(modules)
+        self.stored_earlier.update(stored_tensors(modules), *(each.buffers(recurse=False) for each in modules))
         if self._holds_ddp:
             self.hold_ddp(modules)
 

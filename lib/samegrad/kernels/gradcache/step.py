@@ -1,5 +1,6 @@
 """`gradcache_step`: the three phases of `core`, with a verdict of all ranks after each."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common.autocast import without_weight_cache
-from samegrad.kernels._common.graph import leaves_of
+from samegrad.kernels._common.graph import leaves_of, nodes_behind, stored_tensors
 from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.ownership import communicates
 from samegrad.kernels._common.torch_internals import reshard
@@ -131,7 +132,10 @@ def _one_for_each_input(encoders: Any, inputs: object, chunk_size: Any) -> tuple
 def _fill_caches(
     towers: list[Tower], caches: list[core.Cache], loss_fn: Watched, scaler: GradScaler | None, step: WrappedStep
 ) -> torch.Tensor:
-    with step.deferring_errors(loss_fn.modules):
+    stored = {each: place for each, place in stored_tensors(step.modules).items() if each not in step.stored_earlier}
+    with step.deferring_errors(loss_fn.modules), contextlib.ExitStack() as undo:
+        for constant in (each for each in stored if not each.requires_grad):  # so that the loss's graph shows its use
+            undo.callback(constant.requires_grad_().requires_grad_, False)
         loss = loss_fn(*(tower.for_the_loss(cache.embeddings) for tower, cache in zip(towers, caches)))
     embeddings = [embedding for cache in caches for embedding in cache.embeddings]
     with step.verdict() as verdict:
@@ -140,8 +144,13 @@ def _fill_caches(
             raise TypeError(f"loss_fn must return a tensor with one element, not {got}.")
         if not loss.requires_grad:
             raise ValueError("The loss depends on nothing trainable. Is every encoder frozen, or is grad mode off?")
-        leaves = set(leaves_of(loss))
+        leaves, nodes = set(leaves_of(loss)), set(nodes_behind([loss]))
         require_outside_fsdp1(leaves, step.modules.keys() - loss_fn.modules)
+        for module, name in (place for each, place in stored.items() if each in leaves or each.grad_fn in nodes):
+            raise ValueError(
+                f"loss_fn uses {type(module).__name__}.{name}, which the encoder has stored from just one chunk. "
+                "Let the encoder return that term for each row, beside the embedding, and take its mean in loss_fn."
+            )
         used = [verdict.share(embedding in leaves) for embedding in embeddings]
         step.watch([loss], ignoring=embeddings)
         if size_of(step.group) > 1:

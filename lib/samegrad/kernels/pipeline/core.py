@@ -9,7 +9,6 @@ torch's schedules decide the order of the forwards and backwards. This file does
 process's gradient. It trusts its arguments, which `runner.py` checks.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
@@ -24,6 +23,7 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.exchange import Verdict, one_verdict
+from samegrad.kernels._common.graph import copy_module
 from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels.data_parallel.core import total_norm
 from samegrad.kernels.data_parallel.overlap import Average
@@ -66,7 +66,7 @@ class PipelineCore:
         self.ranks = place(len(stages), self.pp.size(), schedule in V_SHAPED)
         own = [index for index, rank in enumerate(self.ranks) if rank == self.pp.rank()]
         # Each stage is copied apart. Even on one rank, two must not share a tied weight, as each is reduced on its own.
-        self.stages = {index: copy.deepcopy(stages[index]).to(self.device) for index in own}
+        self.stages = {index: copy_module(stages[index]).to(self.device) for index in own}
         if fsdp is not None:
             for stage in self.stages.values():  # one unit each: the weights stay gathered for all microbatches anyway
                 fully_shard(stage, mesh=mesh["dp"], mp_policy=fsdp)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from samegrad.kernels.pipeline.trial import LayerTrial, passes_of
+from samegrad.kernels.weights.adapters import has_activated_lora
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -50,6 +51,8 @@ def llama_layers(model: Any) -> list[nn.Module]:
     attention = config._attn_implementation
     if attention not in ("sdpa", "eager"):
         raise ValueError(f"llama_layers needs sdpa or eager attention, not {attention}.")
+    if has_activated_lora(core):
+        raise ValueError("An activated LoRA needs the token ids in every layer, and only hidden states travel.")
 
     body = core.model
     layers: list[nn.Module] = [

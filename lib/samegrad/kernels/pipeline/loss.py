@@ -18,8 +18,9 @@ from samegrad.kernels.pipeline.torch_internals import LossFunction, saved
 from samegrad.kernels.pipeline.trial import axis_of_rows
 
 Number = float | torch.Tensor  # tensors stay on the device until the step has ended
-_IGNORE, _MEAN = -100, 1  # torch's default `ignore_index`, and its code for reduction="mean"
-_LINEAR = ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "ToCopy", "View", "Squeeze", "Clone")
+_IGNORE, _MEAN, _SUM = -100, 1, 2  # torch's default `ignore_index`, and its codes for two reductions
+_EPSILON_IN_A_DIVISOR = 1e-5  # the relative error that one may cause
+_LINEAR = ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "ToCopy", "View", "Squeeze", "Clone", "NanToNum")
 _UNEQUAL = (
     "The microbatches have different numbers of targets, or loss_fn divides each by another number, so their losses "
     "do not add up to the whole batch's. Let loss_fn give a plain sum, and pass count= to step()."
@@ -72,12 +73,10 @@ class Means:
 
 def try_loss(
     loss_fn: LossFunction, output: torch.Tensor, target: torch.Tensor, all_targets: torch.Tensor, is_mean: bool
-) -> bool | None:
-    """Raise a ValueError unless the loss is a mean (or a sum) over rows.
+) -> bool:
+    """Raise a ValueError unless the loss is a mean (or a sum) over rows. False if these rows had no gradient.
 
     Half of a microbatch's rows must get the same gradient beside other outputs, and beside any of `all_targets`.
-    Returns None if these rows had no gradient, and otherwise whether the answer stands for later steps. It does not for
-    a mean with weights, since no graph shows whether they were divided by their total.
     """
     axis, half = axis_of_rows(output, len(target)), max(len(target) // 2, 1)
     output, target = output.detach().narrow(axis, 0, output.shape[axis] * half // len(target)), target[:half]
@@ -86,7 +85,7 @@ def try_loss(
         leaf, joined = output.clone().requires_grad_(), torch.cat([target, *(each.to(target) for each in targets)])
         loss = loss_fn(torch.cat([leaf, *outputs], axis), joined)
         divisors = [float(each) for each in _read_divisors(loss, joined)[1]] if is_mean else []
-        has_weights = is_mean and any(map(_has_weights, nodes_behind([loss])))
+        has_weights = is_mean and any(each.ndim for node in nodes_behind([loss]) for each in _constants_of(node))
         found = torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
         return found, torch.tensor(divisors or [1], dtype=torch.float64), has_weights
 
@@ -101,7 +100,9 @@ def try_loss(
         # A loss that takes only whole microbatches has no other size to disagree with.
         if (alone := trial.run(gradient, [], [])) and not trial.is_random:
             cause = "Without count=, loss_fn must give a mean over the microbatch. With count=, it must give a sum."
-            trial.expect_close(expected * (2 if is_mean else 1), alone[0], 0.2, cause)
+            trial.expect_close(
+                expected * (2 if is_mean else 1), alone[0], max(tolerance, _EPSILON_IN_A_DIVISOR * is_mean), cause
+            )
         for stop in range(2 * half, len(all_targets) + half, half) if has_gradient else ():
             beside = trial.run(gradient, [output], [all_targets[:stop][-half:]])
             # If the terms were divided by counts that are not in proportion, that is left to `Means`.
@@ -111,12 +112,28 @@ def try_loss(
         raise ValueError(trial.finding.cause)
     if has_weights and len(all_targets) == 1:
         raise ValueError("One row cannot show how loss_fn weighs rows. Let it give a plain sum, and pass count=.")
-    return not has_weights if has_gradient else None
+    return has_gradient
 
 
-def _has_weights(node: Any) -> bool:
-    names = ("self", "other") if node.name().startswith(("Mul", "Div")) else ("weight", "pos_weight")
-    return any(torch.is_tensor(each := saved(node, name)) and each.ndim and not each.requires_grad for name in names)
+def form_of(loss: torch.Tensor, output: torch.Tensor, is_mean: bool) -> list[object]:
+    """The operations between a stage's output and the loss, with their numbers. A trial stands while these stay.
+
+    A mean with weights never has the same form again, since no graph shows whether they were divided by their total.
+    """
+    form: list[object] = [is_mean]
+    for node in nodes_behind([loss], stop=output.grad_fn):
+        constants = list(_constants_of(node))
+        form += [node.name(), *(float(each) for each in constants if each.is_cpu and each.ndim == 0)]
+        form += [object() for each in constants if is_mean and each.ndim]
+    return form
+
+
+def _constants_of(node: Any) -> Iterator[torch.Tensor]:
+    for name in ("self", "other") if node.name().startswith(("Mul", "Div")) else ("weight", "pos_weight"):
+        if isinstance(value := saved(node, name), torch.Tensor | int | float) and not getattr(
+            value, "requires_grad", 0
+        ):
+            yield torch.as_tensor(value)
 
 
 def _read_divisors(loss: torch.Tensor, target: torch.Tensor) -> tuple[Number | None, list[Number]]:
@@ -125,7 +142,8 @@ def _read_divisors(loss: torch.Tensor, target: torch.Tensor) -> tuple[Number | N
     means = sorted((term for term in terms if term.size is not None), key=lambda term: not term.counts_targets)
     sizes = [term.size if term.size is not None else len(target) if term.is_opaque else 1 for term in terms]
     divisors = [term.divisor * size for term, size in zip(terms, sizes)]
-    if len(means) < len(terms) and not any(term.counts_targets for term in means) and target.dtype == torch.int64:
+    is_counted = any(term.counts_targets for term in means)
+    if any(term.is_opaque for term in terms) and not is_counted and target.dtype == torch.int64:
         divisors.append((target != _IGNORE).sum() / target.numel() * len(target))  # a fused loss hides its count
     return means[0].size if means else None, divisors
 
@@ -150,4 +168,4 @@ def _terms(node: Any, divisor: Number, summed: bool) -> Iterator[_Term]:
         targets = saved(node, "total_weight")
         yield _Term(divisor, saved(node, "self").numel() if targets is None else targets.double(), targets is not None)
     else:
-        yield _Term(divisor, is_opaque=not summed)
+        yield _Term(divisor, is_opaque=not summed and saved(node, "reduction") != _SUM)

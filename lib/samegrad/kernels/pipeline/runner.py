@@ -13,10 +13,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels._common.ownership import differing_tensors, fingerprints
+from samegrad.kernels._common.torch_internals import tell_scaler_without_gradients
 from samegrad.kernels._safety.snapshot import Snapshot
 from samegrad.kernels.data_parallel.scaling import as_count, share_among
 from samegrad.kernels.pipeline.core import PipelineCore, cut
-from samegrad.kernels.pipeline.loss import Means, try_loss
+from samegrad.kernels.pipeline.loss import Means, form_of, try_loss
 from samegrad.kernels.pipeline.schedules import SCHEDULES, Action, count_stages
 from samegrad.kernels.pipeline.torch_internals import LossFunction
 from samegrad.kernels.pipeline.trial import LayerTrial, check_model, layers_of_sequential, passes_of, sample_rows
@@ -30,7 +31,7 @@ class Pipeline:
     """This rank's stages of a model, run by one of torch's pipeline schedules (GPipe; Huang et al., 2019).
 
     The stages are copies, so make the optimizer from `parameters()`. Every method but `parameters` and `zero_grad`
-    is a collective over all ranks.
+    is a collective over all ranks. Each step follows the model's `train()`, `eval()` and `requires_grad_()`.
 
     Args:
         model: The whole model, unwrapped, with the same weights on every rank.
@@ -96,11 +97,9 @@ class Pipeline:
         self.staged_model = StagedModel(model, layers, core)  # for checkpoints
         self._loss_fn = loss_fn
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
-        self._loss_is_settled: dict[bool, bool | None] = {}  # as a mean, and as a sum: what `try_loss` last returned
+        self._tried_loss: list[object] = []  # the form in which it last passed a trial
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
-        self._trial = None  # it needs the first step's rows
-        if not was_tried and (own_forward or self._batch_is_split):
-            self._trial = LayerTrial(model, list(layers), core.device, own_forward, self._batch_is_split)
+        self._untried = None if was_tried else (model, list(layers), core.device, own_forward, self._batch_is_split)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters. Copies of a tied one get equal gradients, so an optimizer keeps them equal."""
@@ -143,6 +142,7 @@ class Pipeline:
         scale = 1.0 if scaler is None else float(scaler.scale(torch.ones((), device=core.device)))
         with one_verdict(None) as call:
             _check_rows(inputs, targets, core.microbatches)
+            self.staged_model.follow_model()
             precision = torch.is_autocast_enabled(core.device.type) and torch.get_autocast_dtype(core.device.type)
             layout = [precision, *((each.shape, each.dtype) for each in (inputs, targets))]
             batch = [layout, as_count(count), fingerprints([inputs, targets]) if core.pp.size() > 1 else []]
@@ -152,9 +152,10 @@ class Pipeline:
             call.alike(batch, _OTHER_ROWS, among=ranks_of(core.pp))
             shapes = call.share(digest(layout))
             rows, per_row, counts = map(call.share, (len(inputs), targets[0].numel(), as_count(count)))
-        if self._trial is not None:
-            self._trial.check(sample_rows(inputs, core.microbatches))
-            self._trial = None
+        if self._untried is not None:
+            (trial := LayerTrial(*self._untried)).check(sample_rows(inputs, core.microbatches))
+            trial.mark_stored_outputs()
+            self._untried = None
         prepared_for, self._prepared_for = self._prepared_for, None  # an interrupted schedule is unfit for another step
         if shapes != prepared_for:
             state = Snapshot(nn.ModuleList(core.stages.values()).modules(), [core.device])
@@ -165,16 +166,19 @@ class Pipeline:
 
         # 2. Run the step on sums. A mean's count is known only afterwards, so guess that every target counts.
         means = Means(max(*per_row, 1))
-        self._loss_is_settled[is_mean] = self._loss_is_settled.get(is_mean) or None
+        may_try_loss = self._batch_is_split  # at most once in a step
         guess = sum(rows) // core.pp.size() * means.per_row
         weight = scale * (core.dp.size() / guess if is_mean else share_among(counts))
 
         def summed_loss(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-            if self._loss_is_settled[is_mean] is None and self._batch_is_split and output.requires_grad:
-                self._loss_is_settled[is_mean] = try_loss(self._loss_fn, output, target, targets, is_mean)
+            nonlocal may_try_loss
             loss = self._loss_fn(output, target)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise TypeError(f"loss_fn must give a tensor with one number, not {loss!r:.100}.")
+            if may_try_loss and output.requires_grad:
+                form = form_of(loss, output, is_mean)
+                if form == self._tried_loss or try_loss(self._loss_fn, output, target, targets, is_mean):
+                    self._tried_loss, may_try_loss = form, False
             loss = means.as_sum(loss, target) if is_mean else loss
             watch.after_loss(loss, output, target)
             return loss
@@ -190,7 +194,9 @@ class Pipeline:
         self._prepared_for = shapes
         if scaler is not None and scaler.is_enabled():
             sizes = [core.grad_norm(), *(each.to_dense().norm() for each in _local_gradients(self._in_loss))]
-            if not all(size.isfinite() for size in sizes):
+            overflowed = not all(size.isfinite() for size in sizes)
+            tell_scaler_without_gradients(scaler, torch.full((), float(overflowed), device=core.device))
+            if overflowed:
                 for gradient in _local_gradients([*self.parameters(), *self._in_loss]):
                     gradient.mul_(math.inf)
         return loss * correction / scale
@@ -211,6 +217,7 @@ class Pipeline:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Likewise the parameters, and the buffers that `state_dict` saves. A tied weight has only its first name."""
+        self.staged_model.start = {}
         return self.staged_model.gather(self.staged_model.own_tensors())
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of
+from samegrad.kernels._common.graph import copy_module, has_reentrant_checkpoint, leaves_of, stored_tensors
 from samegrad.kernels._common.ownership import EXPERT_MARK, Owners
 from samegrad.kernels._common.torch_internals import BatchNorm, pytree
 from samegrad.kernels._safety.trial import Outcome, Trial, mode_of, remembered
 from samegrad.kernels.pipeline.torch_internals import has_backward_hooks
 
+STORED_MARK = "samegrad_stored"
 _BETWEEN = "Its forward or a hook does something between or around them. Move that work into the layers."
 _MIXES = (
     "A row's output depends on the other rows of its batch, so microbatches would change the gradient. Look for "
@@ -84,6 +85,8 @@ def check_model(model: nn.Module, layers: Sequence[nn.Module], stages: int, batc
                 "one microbatch at a time, so the gradient would not be the whole batch's. Put it in eval mode, with "
                 "running statistics, or use LayerNorm or GroupNorm."
             )
+        if batch_is_split and isinstance(module, nn.Embedding) and (module.scale_grad_by_freq or module.max_norm):
+            raise ValueError(f"{label} has scale_grad_by_freq or max_norm, which need the whole batch's tokens.")
 
 
 class _Result(NamedTuple):
@@ -97,8 +100,9 @@ class LayerTrial:
     def __init__(
         self, model: nn.Module, layers: list[nn.Module], device: torch.device, own_forward: bool, independent_rows: bool
     ) -> None:
-        shared = {id(tensor): tensor for tensor in model.parameters()}
-        self._model, self._chain = copy.deepcopy((model, nn.Sequential(*layers)), shared)
+        both = nn.ModuleList([model, nn.Sequential(*layers)])
+        self._model, self._chain = twins = copy_module(both, shared=model.parameters())
+        self._originals = dict(zip(twins.modules(), both.modules()))
         self._own_forward, self._independent_rows, self._device = own_forward, independent_rows, device
 
     def check(self, samples: Sequence[torch.Tensor], together: bool = True) -> None:
@@ -108,6 +112,7 @@ class LayerTrial:
         """
         for rows in samples:
             with Trial({*self._model.modules(), *self._chain.modules()}, [self._device]) as trial:
+                trial.wake_weights()
                 self._try(trial, rows.to(self._device))
             outcome, cause = trial.verdict(None) if together else trial.finding
             if outcome == Outcome.SAME:
@@ -118,6 +123,15 @@ class LayerTrial:
             f"The layers, or the model's own forward, could not be tried on the inputs ({cause}). If only the layers "
             "take these inputs, pass nn.ModuleDict(model.named_children()) as the model."
         )
+
+    def mark_stored_outputs(self) -> None:
+        """A stage stores its auxiliary loss in its own copy of a module, and a loss_fn would read the model's default.
+
+        So the model gets the trial's value, as a marked leaf that shows in the graph of any loss that uses it.
+        """
+        for tensor, (twin, name) in stored_tensors(self._originals).items():
+            if tensor.grad_fn is not None and not getattr(vars(self._originals[twin]).get(name), "ndim", 0):
+                vars(self._originals[twin])[name] = pytree.tree_map_only(torch.Tensor, _marked_leaf, vars(twin)[name])
 
     def _try(self, trial: Trial, rows: torch.Tensor) -> None:
         chained = trial.run(self._run, self._chain, rows)
@@ -152,6 +166,12 @@ class LayerTrial:
             raise TypeError(f"it gives a {type(result).__name__}, and no tensor")
         trained = None if has_reentrant_checkpoint(tensors[0]) else set(leaves_of(tensors[0])) & parameters
         return _Result(torch.atleast_1d(tensors[0].detach()), trained)
+
+
+def _marked_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    leaf = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+    setattr(leaf, STORED_MARK, True)
+    return leaf
 
 
 def passes_of(model: nn.Module, layers: Sequence[nn.Module]) -> list[bool]:

@@ -19,6 +19,7 @@ from samegrad.kernels._common.ownership import Owners, fingerprints
 from samegrad.kernels._safety.transaction import Transaction
 from samegrad.kernels.data_parallel.core import reduce_gradients
 from samegrad.kernels.pipeline.torch_internals import LossFunction
+from samegrad.kernels.pipeline.trial import STORED_MARK
 from samegrad.kernels.pipeline.whole_model import StagedModel
 
 
@@ -63,10 +64,11 @@ class StepWatch(Transaction):
         tensors = [x for x in leaves_of(loss) if x is not output and not any(x in each for each in self._of_stage)]
         if not tensors:
             return
-        if any(self._model.stands_for(tensors)):
+        if any(self._model.stands_for(tensors)) or any(hasattr(each, STORED_MARK) for each in tensors):
             raise ValueError(
-                "loss_fn uses parameters of the model. It runs only in the last stage, and the stages are copies, "
-                "so their gradients would be lost. Move that part into a layer, or use weight_decay."
+                "loss_fn uses parameters of the model, or something that a layer has stored. It runs only in the last "
+                "stage, and the stages are copies, so that gradient would be lost. Use weight_decay, or let the layers "
+                "pass the term on as a part of their output."
             )
         if not set(tensors) <= set(self._in_loss):
             self._example = output.detach().cpu(), target.cpu()

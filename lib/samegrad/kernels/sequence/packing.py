@@ -62,11 +62,14 @@ class Packed:
         )
 
     def unpack(self, values: torch.Tensor, fill: float = 0) -> torch.Tensor:
-        """Put per-token values of the whole stream, (1, tokens, ...), back in their places: (rows, length, ...)."""
+        """Put per-token values of the whole stream, (1, tokens, ...), back in their places: (rows, length, ...).
+
+        The filler that `shard` adds may still be at their end.
+        """
         tokens = int(self.kept.sum())
         if self.zigzag:
             raise ValueError("Zigzag shards are not in the stream's order. Restore it, and call the stream's unpack.")
-        if values.ndim < 2 or len(values) != 1 or not tokens <= values.shape[1] <= sum(self.lengths):
+        if values.ndim < 2 or len(values) != 1 or not tokens <= values.shape[1] <= sum(self.lengths) + size_of(None):
             raise ValueError(f"Expected values of shape (1, {tokens}, ...), not {tuple(values.shape)}. Is it a shard?")
         padded = values.new_full((*self.kept.shape, *values.shape[2:]), fill)
         padded[self.kept] = values[0, :tokens]

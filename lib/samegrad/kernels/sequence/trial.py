@@ -24,6 +24,7 @@ from samegrad.kernels.data_parallel.sync import expect_equal, weights_of
 from samegrad.kernels.sequence import hf_attention
 from samegrad.kernels.sequence.hf_attention import unsupported
 from samegrad.kernels.sequence.packing import IGNORE, Packed, pack
+from samegrad.kernels.weights.adapters import has_activated_lora
 
 _TOKENS, _NEIGHBOUR = 8, 3  # the lengths of a trial's stream, and of the shorter of its two documents
 _ATTEMPTS = 3  # rounding can tip a router's choice of experts, but hardly on each of several inputs
@@ -102,6 +103,7 @@ def _switch_and_try(model: nn.Module, core: Any, device: torch.device, has_fsdp:
     findings = []
     for tokens in torch.randint(low, high, (_ATTEMPTS, 1, _TOKENS), generator=generator, device="cpu").to(device):
         with Trial(model.modules(), [device]) as trial:
+            trial.wake_weights()
             _compare(trial, bare, core, tokens, with_loss)
         findings.append(trial.finding)
         if trial.finding.outcome == Outcome.SAME and not has_fsdp:  # under FSDP, all ranks must go on alike
@@ -130,6 +132,7 @@ def _unsupported_features(modules: list[nn.Module], core: Any, with_loss: bool) 
         "BatchNorm in training mode": any(isinstance(m, BatchNorm) and m.training for m in modules),
         "layers that are skipped at random (layerdrop)": core.training and getattr(config, "layerdrop", None),
         "a learned prompt before each row": any("prompt_encoder" in dict(m.named_children()) for m in modules),
+        "an activated LoRA, which follows its row's last invocation": has_activated_lora(core),
         "an auxiliary loss (to train without it, set config.output_router_logits = False)": has_router_loss,
         "an attention of its own": not (core._supports_attention_backend and core._supports_sdpa),
         "no position_ids argument": "position_ids" not in inspect.signature(core.forward).parameters,

@@ -34,6 +34,11 @@ def has_adapters(model: nn.Module) -> bool:
     return any(is_a(module, *_OF_PEFT) for module in model.modules())
 
 
+def has_activated_lora(model: nn.Module) -> bool:
+    """peft's forward, and not the layer, decides on which tokens such an adapter acts."""
+    return any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values())
+
+
 def module_in_use(module: Any) -> nn.Module | None:
     """The module that does the work of one of peft's containers, or None if `module` is not such a container."""
     if is_a(module, "peft.PeftModel"):

@@ -112,6 +112,10 @@ class Handshake:
         receivers, failure = self._meet(own := self._greet())
         sends, options = self.role != "receiver", self._options
         merge = sends and own.has_adapters and not any(each.has_adapters for each in receivers)
+        if sends and own.has_adapters and len({each.has_adapters for each in receivers}) > 1:
+            failure = (
+                "Only some receivers have adapters, which are merged for all or for none. Use a group for each kind."
+            )
         try:
             inventory = None if failure else Inventory(self._module, sends, merge, options.keep_buffers)
         except Exception as error:  # whatever it is, the other ranks must hear of it

@@ -47,12 +47,12 @@ def has_replicas(tensor: Any) -> bool:
     return not is_sharded(tensor) or any(placement.is_replicate() for placement in tensor.placements)
 
 
-@torch.no_grad()
 def assign(target: Any, value: torch.Tensor) -> None:
     """Write `value` into `target` in place. A DTensor takes its own part of it, without communication."""
     if is_sharded(target):
         from torch.distributed.tensor import distribute_tensor
 
-        value = value.to(target.device, target.dtype)
+        value = value.detach().to(target.device, target.dtype)
         value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-    target.copy_(value)
+    with torch.inference_mode() if target.is_inference() else torch.no_grad():
+        target.copy_(value)

@@ -3,7 +3,7 @@
 The values cannot tell: where all ranks clip by one factor, they look just as if they had been divided by a constant.
 So from `backward()` to `step()`, each gradient has a class that shows this module every operation on it. A linear edit
 whose operands cannot have come from a gradient is harmless, since it only changes that rank's loss. Clipping must first
-look at the gradient, and after any look only plain constants are trusted.
+look at the gradient, so after any look only plain constants are trusted, and only if the ranks use the same ones.
 """
 
 import functools
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from samegrad.kernels._common.exchange import digest
 from samegrad.kernels._common.ownership import fingerprints
-from samegrad.kernels._common.torch_internals import pytree, version_of
+from samegrad.kernels._common.torch_internals import pytree, uncompiled, version_of
 
 
 def _names(text: str) -> set[str]:
@@ -37,6 +38,7 @@ _LINEAR = _PRODUCTS | _names(
     "add iadd radd sub isub neg zero fill copy set setitem masked_fill index_fill where clone to float double half "
     "bfloat16 cpu cuda contiguous cat stack to_dense to_sparse coalesce all_reduce broadcast"
 )
+_NOT_PLAIN = "not plain"
 _IN_PLACE = {"__imul__", "__idiv__", "__itruediv__", "__iadd__", "__isub__", "__ipow__", "__set__", "__setitem__"}
 
 
@@ -54,12 +56,14 @@ class _History:
 
     period: _Period
     edit: str | None = None  # the first operation that was not harmless
+    trusted: tuple[object, ...] = ()  # the edits after a look, with their constants
 
 
 class EditWatch:
     def __init__(self) -> None:
         self._period = _Period()
         self._delivered: set[torch.Tensor] = set()  # the parameters that a backward has given a gradient
+        self._was_dropped = False  # by `zero_grad`, after a look, and no backward has come since
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
 
     def watch(self, parameter: torch.Tensor) -> None:
@@ -73,6 +77,7 @@ class EditWatch:
     def _after_backward(self, parameter: torch.Tensor) -> None:
         if parameter.grad is not None and _history_of(parameter.grad) is None:
             self._delivered.add(parameter)
+            self._was_dropped = False
             _attach(parameter.grad, _History(self._period))
 
     def edited(self) -> dict[torch.Tensor, str]:
@@ -88,8 +93,14 @@ class EditWatch:
             found |= {parameter: "an edit in place" for parameter, each in gradients.items() if each.to_dense().any()}
         return {parameter: edit for parameter, edit in found.items() if edit}
 
-    def forget(self) -> None:
+    def after_look(self, parameter: torch.Tensor) -> int | None:
+        """A number for the edits that followed a look, which all ranks that have one must share."""
+        history = None if parameter.grad is None else _history_of(parameter.grad)
+        return 0 if self._was_dropped else digest(history.trusted) if history and self._period.has_looked else None
+
+    def forget(self, is_zero_grad: bool = False) -> None:
         """Make the gradients ordinary tensors again."""
+        self._was_dropped = is_zero_grad and self._period.has_looked
         for parameter in self._delivered:
             _detach(parameter.grad)
         self._period.is_over = True
@@ -107,6 +118,7 @@ class _Watched:
     __slots__ = ()
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         tensors = _tensors_in(args, kwargs)
         histories = {id(each): history for each in tensors if (history := _detach(each))}
@@ -130,7 +142,12 @@ def _follow(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], histori
             _attach(view, first)
         return result
 
-    is_harmless = _is_harmless(name, args, kwargs, histories)
+    is_harmless, trusted = _is_linear(name, args, kwargs, histories), list[object]()
+    if is_harmless and any(history.period.has_looked for history in histories.values()):
+        constants = [_as_constant(each) for each in pytree.tree_leaves((args, kwargs)) if id(each) not in histories]
+        is_harmless = _NOT_PLAIN not in constants
+        if name not in _PRODUCTS or any(each != 1 for each in constants):
+            trusted.append((name, constants))
     watched = [each for each in targets if id(each) in histories]
     before = fingerprints(watched) if name not in _LINEAR else None  # a clamp that cuts nothing off is no edit
     result = func(*args, **kwargs)
@@ -144,30 +161,28 @@ def _follow(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], histori
         watched = [each for each, old, new in zip(watched, before, fingerprints(watched)) if old != new]
     for each in watched:
         histories[id(each)].edit = histories[id(each)].edit or edit
+        histories[id(each)].trusted += tuple(trusted)
     for each in () if targets else _tensors_in(result):
-        _attach(each, _History(first.period, edit))
+        _attach(each, _History(first.period, edit, (*first.trusted, *trusted)))
     return result
 
 
-def _is_harmless(name: str, args: Any, kwargs: dict[str, Any], histories: dict[int, _History]) -> bool:
+def _is_linear(name: str, args: Any, kwargs: dict[str, Any], histories: dict[int, _History]) -> bool:
     watched = [any(id(each) in histories for each in _tensors_in(arg)) for arg in (*args, kwargs.get("other"))]
     if name not in _LINEAR or kwargs.get("rounding_mode") or (name == "where" and watched[0]):
         return False
-    if name in _PRODUCTS and any(watched[1:]) and (watched[0] or "div" in name):
-        return False
-    if not any(history.period.has_looked for history in histories.values()):
-        return True
-    operands = [each for each in pytree.tree_leaves((args, kwargs)) if id(each) not in histories]
-    return all(_is_plain_constant(each, name in _PRODUCTS) for each in operands)
+    return not (name in _PRODUCTS and any(watched[1:]) and (watched[0] or "div" in name))
 
 
-def _is_plain_constant(operand: object, is_factor: bool) -> bool:
-    """Such as a number of microbatches. A tensor may have come from a gradient, but a factor of 1 changes nothing."""
+def _as_constant(operand: object) -> object:
+    """What the ranks compare. Masks, whole numbers and their reciprocals are plain. A count may be a rank's own: 1."""
     if isinstance(operand, torch.Tensor):
-        return is_factor and bool((operand == 1).all())
+        if (operand.numel() == 1 and operand.dtype == torch.int64) or (operand == 1).all():
+            return 1
+        return _NOT_PLAIN if operand.is_complex() or operand.double().frac().any() else fingerprints([operand])
     if isinstance(operand, float) and not operand.is_integer():
-        return abs(operand) > 1e-6 and 1 / (round(1 / operand) or 1) == operand
-    return True
+        return operand if abs(operand) > 1e-6 and 1 / (round(1 / operand) or 1) == operand else _NOT_PLAIN
+    return operand if isinstance(operand, float) else 1
 
 
 def _tensors_in(*values: object) -> list[torch.Tensor]:

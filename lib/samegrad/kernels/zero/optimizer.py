@@ -14,7 +14,13 @@ from torch import nn
 from samegrad.kernels._common.exchange import exchange, one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels._common.ownership import Owners, differing_tensors, stage_of
-from samegrad.kernels._common.torch_internals import ScalesItsOwnGradients, persistent_buffers, tell_scaler, version_of
+from samegrad.kernels._common.torch_internals import (
+    ScalesItsOwnGradients,
+    persistent_buffers,
+    tell_scaler,
+    uncompiled,
+    version_of,
+)
 from samegrad.kernels.zero import state as whole_state
 from samegrad.kernels.zero.core import PARTS, Clipping, Settings, Slices
 from samegrad.kernels.zero.edits import EditWatch
@@ -45,6 +51,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         steps: The number of steps taken. One that GradScaler skips does not count.
         grad_norm: After `step(max_norm=...)`, the norm of the averaged gradient before it was clipped, as a tensor.
             It is infinite if GradScaler skipped the step.
+        state: This rank's part of each parameter's moments, flat. Delete an entry on all ranks to start it afresh.
         names: Each parameter's name in `layout` and in `gather_state()`.
 
     Raises:
@@ -85,7 +92,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         given = [parameter for settings in self.param_groups for parameter in settings["params"]]
         self.group = data_parallel_group(given, group)
         self._admit(given, dict(model.named_parameters()) | persistent_buffers(model))
-        self._slices = self._new_slices([name for name, parameter in self._named.items() if parameter.requires_grad])
+        self._use(self._new_slices([name for name, parameter in self._named.items() if parameter.requires_grad]))
         self._slices.follow(self._slices.flat_weights(self.layout), self.shards["master"])
 
     @property
@@ -154,6 +161,10 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             require_replica(name, parameter, self._owners, self.group)
         return Slices(parameters, self.group)
 
+    def _use(self, slices: Slices) -> None:
+        self.state.clear()
+        self._slices, self._moments = slices, whole_state.Moments(slices, self.state)
+
     def _make_room_for(self, names: Iterable[str]) -> None:
         """Cut the buffer anew if a parameter has its first gradient, or if the model was resized, moved or cast."""
         old, held = self._slices, {name: numbers_of(self._named[name]) for name in (*self.layout, *names)}
@@ -169,14 +180,15 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                     )
             new = self._new_slices(held)
         whole_state.carry_over(old, new)
-        self._slices = new
+        self._use(new)
 
     # The step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._edits.forget(is_zero_grad=True)
         super().zero_grad(set_to_none)
-        self._edits.forget()
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, max_norm: float | None = None) -> Any:
         """Average the gradients over the ranks, and update the weights. Each `.grad` stays this rank's own.
 
@@ -238,9 +250,11 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                     "The ranks must step with the same parameter groups, learning rates and other settings, and the "
                     "same max_norm. Does a scheduler follow each rank's own loss, or step on only some ranks?",
                 )
+                verdict.alike(self._moments.follow(self.state), "All ranks must delete the same parameters' state.")
                 verdict.judge(overflows, lambda found: overflows.update(*found))
                 has_gradient = verdict.share([each.grad is not None for each in self.names])
                 gradient_edited = verdict.share([each in edits for each in self.names])
+                after_look = verdict.share([self._edits.after_look(each) for each in self.names])
                 weight_edited = verdict.share([_state_of(each) != self._weight_states[each] for each in self.names])
 
             def on_any_rank(by_rank: list[list[bool]]) -> dict[str, torch.Tensor]:
@@ -249,7 +263,8 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
             used = on_any_rank(has_gradient)
             if not any(overflows):
-                self._require_equal_gradients(on_any_rank(gradient_edited), edits)
+                differ = [len(set(found) - {None}) > 1 for found in zip(*after_look)]
+                self._require_equal_gradients(on_any_rank([*gradient_edited, differ]), edits)
                 weights = {name: each for name, each in on_any_rank(weight_edited).items() if name in self._replicas}
                 if weights and (differing := differing_tensors(weights, self.group)):
                     raise ValueError(f"{differing[0]} was changed outside the optimizer, and differs between ranks.")
@@ -261,12 +276,12 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         """Any edit is right for gradients that were averaged before, by DDP for instance, and so are still equal."""
         gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in edited.items()}
         if gradients and (differing := differing_tensors(gradients, self.group)):
-            edit = next(filter(None, exchange(edits.get(edited[differing[0]]), self.group)))
+            edit = next(filter(None, exchange(edits.get(edited[differing[0]]), self.group)), "only some ranks")
             raise ValueError(
                 f"This rank's own gradient of {differing[0]} was changed by {edit} in a way that may depend on its "
                 "values, as clip_grad_norm_ and clip_grad_value_ do. ShardedAdamW averages inside step(), and the mean "
                 "of clipped gradients is not the clipped mean. Use step(max_norm=...), or call all_reduce_gradients "
-                "before you change the gradients."
+                "before you look at the gradients to change or drop them."
             )
 
     def _settings(self) -> dict[torch.Tensor, Settings]:
@@ -329,6 +344,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
         The master weights follow the model's in a copy, since averaged weights may have been swapped in for a moment.
         """
+        self._moments.follow(self.state)
         self._make_room_for([])
         slices = copy.copy(self._slices)
         slices.shards = slices.shards | {"master": slices.shards["master"].clone()}
@@ -337,7 +353,8 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
     def _install(self, slices: Slices, steps: int, steps_by_name: dict[str, int]) -> None:
         """Replace the whole state, and give the model the master weights. Checkpoints use this too."""
-        self._slices, self.steps, slices.steps = slices, steps, Counter(steps_by_name)
+        self.steps, slices.steps = steps, Counter(steps_by_name)
+        self._use(slices)
         slices.publish()
         self._note_weights(self.layout)
 

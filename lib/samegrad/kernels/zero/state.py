@@ -1,4 +1,4 @@
-"""Moving AdamW's state: into a flat buffer of another layout, and to and from the group's first rank."""
+"""AdamW's state outside a step: as a script sees it, in a buffer of another layout, and on the group's first rank."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,30 @@ import torch
 import torch.distributed as dist
 
 from samegrad.kernels._common.groups import ranks_of
-from samegrad.kernels.zero.core import Slices
+from samegrad.kernels.zero.core import PARTS, Slices
 from samegrad.kernels.zero.sliced import sliced_gather, sliced_scatter
+
+
+class Moments:
+    """Fills an optimizer's `state` with views of this rank's part of each parameter's moments, which may be empty."""
+
+    def __init__(self, slices: Slices, state: dict[torch.Tensor, Any]) -> None:
+        self._slices, self._views = slices, {}
+        own = {piece.name: piece.in_stretch for piece in slices.buffer.pieces(slices.start, slices.buffer.slice_length)}
+        for name, parameter in slices.parameters.items():
+            self._views[name] = {part: slices.shards[part][own.get(name, slice(0))] for part in PARTS[1:]}
+            state[parameter] = dict(self._views[name])
+
+    def follow(self, state: dict[torch.Tensor, Any]) -> list[str]:
+        """Start afresh for each parameter whose entry the script has removed, as torch would. Returns their names."""
+        removed = [name for name, parameter in self._slices.parameters.items() if not state.get(parameter)]
+        for name in removed:
+            state[self._slices.parameters[name]] = {part: view.zero_() for part, view in self._views[name].items()}
+            self._slices.steps[name] = 0
+        for name, views in self._views.items():
+            if list(map(id, state[self._slices.parameters[name]].values())) != list(map(id, views.values())):
+                raise ValueError(f"The state of {name} was replaced. Change it in place, or delete it to start afresh.")
+        return removed
 
 
 def carry_over(old: Slices, new: Slices) -> None:
