@@ -1,4 +1,4 @@
-"""The stages' tensors under the whole model's names, which is how users, checkpoints and other kernels know them."""
+"""What ties the stages to the whole model: the names by which others know their tensors, and its later changes."""
 
 import weakref
 from collections import defaultdict
