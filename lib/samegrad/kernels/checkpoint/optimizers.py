@@ -14,6 +14,7 @@ import copy
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -135,8 +136,10 @@ def _take_torch(trained: Trained, stored: Stored) -> Callable[[], None]:
             if own := moments.get(names[parameter]):  # the copies of a tied weight must not share their moments
                 state[index] = copy.deepcopy(own) if _is_later_copy(trained, parameter) else own
         groups = [each | {"params": [next(numbers) for _ in own]} for each, own in zip(groups, here)]
-        optimizer.load_state_dict({"state": state, "param_groups": groups})
-        # torch casts all state to its parameter's dtype, which is right only if the model was cast since it was saved.
+        # torch casts all state to its parameter's dtype. That is undone, unless the model was cast since it was saved.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            optimizer.load_state_dict({"state": state, "param_groups": groups})
         for index, parameter in enumerate(trained.optimized):
             key = f"model.{trained.names[parameter]}" if parameter in trained.names else names[parameter]
             for part, value in state.get(index, {}).items() if stored.dtypes.get(key) == parameter.dtype else ():

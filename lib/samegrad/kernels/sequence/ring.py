@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from samegrad.kernels._common.autocast import as_autocast_would, outside_autocast
 from samegrad.kernels._common.groups import Group, rank_in
+from samegrad.kernels._common.torch_internals import uncompiled
 from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call
 from samegrad.kernels.sequence.blockwise import Blockwise
 from samegrad.kernels.sequence.ring_layout import RingLayout
@@ -62,6 +63,7 @@ def ring_attention(
     return attend_around_ring((query, key, value), layout, group, scale)
 
 
+@uncompiled
 def attend_around_ring(inputs: Inputs, layout: RingLayout, group: Group, scale: float | None) -> torch.Tensor:
     """`ring_attention` for callers that know that the ranks agree, and need not ask again in every layer."""
     query, key, value = map(as_autocast_would, inputs)
