@@ -183,6 +183,14 @@ def test_a_loss_that_the_encoder_stores_is_not_dropped(chunk_size, form):
         )
 
 
+def test_a_constant_that_the_first_forward_makes_may_enter_the_loss():
+    layer = nn.Linear(3, 3).double()
+    layer.register_forward_pre_hook(lambda module, _: (vars(module).setdefault("table", numbers(3)), None)[1])
+    gradcache_step(layer, [numbers(6, 3)], lambda rows: loss_fn(rows * layer.table), 2)
+    [expected] = torch.autograd.grad(loss_fn(layer(numbers(6, 3)) * layer.table), layer.weight)
+    torch.testing.assert_close(layer.weight.grad, expected)
+
+
 def test_a_queue_that_the_loss_replaces_is_not_taken_for_a_stored_output(pool):
     def train():
         def loss(rows):

@@ -135,6 +135,13 @@ def one_step(edit=lambda model, optimizer: None, **options):
     optimizer.step(**options)
 
 
+@torch.enable_grad()
+def drop_and_go_on(model, _):
+    if look(model.weight) * dist.get_rank():
+        model.zero_grad()
+    model(torch.ones(4)).sum().backward()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -146,11 +153,16 @@ def one_step(edit=lambda model, optimizer: None, **options):
         (lambda: one_step(lambda _, optimizer: optimizer.param_groups[0].update(lr=dist.get_rank())), "learning rates"),
         (
             lambda: one_step(lambda model, optimizer: look(model.weight) * dist.get_rank() and optimizer.zero_grad()),
+            "Only some ranks have called zero_grad",
+        ),
+        (lambda: one_step(drop_and_go_on), "Only some ranks have called zero_grad"),
+        (
+            lambda: one_step(lambda model, _: look(model.weight) * dist.get_rank() and model.zero_grad()),
             "changed by only some ranks",
         ),
         (
-            lambda: one_step(lambda model, optimizer: optimizer.state[model.bias].update(exp_avg=torch.zeros(4))),
-            "state of bias was replaced",
+            lambda: one_step(lambda model, optimizer: optimizer.state[model.bias].update(step=dist.get_rank())),
+            "reset the same parameters",
         ),
         (lambda: one_step(max_norm=dist.get_rank() - 1), "max_norm must be at least 0"),
         (lambda: ShardedAdamW(nn.Linear(2, 2 + dist.get_rank())), "must hold the same parameters"),
@@ -196,6 +208,7 @@ def test_edits_that_commute_with_the_mean_are_allowed(pool):
         in_turn(look, lambda weight: weight.grad.mul_(torch.ones(3, 3).tril()).masked_fill_(torch.eye(3) > 0, 0)),
         in_turn(lambda weight: dist.get_rank() or look(weight), lambda weight: weight.grad.mul_(0.5)),
         lambda weight: torch.compile(look, backend="eager")(weight),
+        lambda weight: torch.compile(lambda: weight.sum().backward(), backend="eager")(),
         lambda weight: nn.utils.clip_grad_norm_(weight, math.inf),
         lambda weight: nn.utils.clip_grad_value_(weight, 100),
         lambda weight: dist.all_reduce(weight.grad),
@@ -252,12 +265,14 @@ def test_the_core_alone_equals_adamw(pool):
 def test_state_that_a_script_resets_starts_afresh_as_in_torch(pool):
     def train(sharded):
         torch.manual_seed(0)
-        model, batches = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double(), torch.randn(5, 3, 3).double()
+        model, batches = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double(), torch.randn(7, 3, 3).double()
         optimizer = (ShardedAdamW if sharded else torch.optim.AdamW)(model.parameters(), lr=0.1)
         resets = [
             lambda: optimizer.state.pop(model[1].weight),
             lambda: [state["exp_avg"].zero_() for state in optimizer.state.values()],
             optimizer.state.clear,
+            lambda: optimizer.state[model[0].weight].update(exp_avg=torch.arange(9.0).view(3, 3).double()),
+            lambda: [setattr(each, "data", each * 2) for state in optimizer.state.values() for each in state.values()],
         ]
         for rows, reset in zip(batches, [list, *resets, list]):
             optimizer.zero_grad()

@@ -1,10 +1,13 @@
 import contextlib
+import functools
+import itertools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 import samegrad
 from pipeline_steps import llama_training, mlp_pipeline, mlp_step
@@ -187,6 +190,8 @@ MEANS = {
     "class weights": lambda out, y: F.cross_entropy(out, y, weight=CLASS_WEIGHTS),
     "masked": lambda out, y: (F.cross_entropy(out, y, reduction="none") * (y > 0)).mean(),
     "summed over a constant": lambda out, y: F.cross_entropy(out, y, reduction="sum") / len(y),
+    "with a term that is off": lambda out, y: F.cross_entropy(out, y) + 0.0 * out.square().mean(),
+    "in a reentrant checkpoint": lambda out, y: checkpoint(torch.square, out, use_reentrant=True).mean(),
     "without NaN": lambda out, y: F.cross_entropy(out, y).nan_to_num(),
     "selected": lambda out, y: out[y >= 0].square().mean(),
 }
@@ -216,7 +221,7 @@ def classify(loss_fn, mode="ddp", microbatches=2):
 
 
 def test_a_mean_is_weighted_by_its_targets_or_refused(pool):
-    for loss_fn, mode in zip(MEANS.values(), ["ddp", "fsdp"] * 4):
+    for loss_fn, mode in zip(MEANS.values(), itertools.cycle(["ddp", "fsdp"])):
         assert_pairs_exact(pool.run(lambda loss_fn=loss_fn, mode=mode: [classify(loss_fn, mode)]))
     for message, loss_fn in NOT_MEANS.items():
         error_on_every_rank(pool, lambda loss_fn=loss_fn: classify(loss_fn), message)
@@ -269,7 +274,8 @@ def test_the_stages_follow_the_model_s_switches_and_names(pool):
         model[0] = checkpoint_wrapper(model[0])
         model.append(Apply(lambda self, rows: rows * (1 + self.training)))
         pipeline, (inputs, targets) = Pipeline(model.eval(), mesh, F.mse_loss, microbatches=2), mlp.make_rows()
-        for change in (model.train, lambda: model[1].requires_grad_(False), model.eval):
+        replace = functools.partial(model.load_state_dict, pipeline.weights(), assign=True)
+        for change in (model.train, replace, lambda: model[1].requires_grad_(False), model.eval):
             change()
             pipeline.zero_grad()
             model.zero_grad()
@@ -285,6 +291,24 @@ def test_the_stages_follow_the_model_s_switches_and_names(pool):
         torch.nn.init.zeros_(next(model[2].parameters()))
         with pytest.raises(ValueError, match="changed after the Pipeline had copied it"):
             pipeline.step(inputs, targets)
+
+    pool.run(train)
+
+
+def test_the_layers_are_tried_in_each_mode_and_without_the_model_s_weights(pool):
+    def train():
+        model = mlp.make_mlp(2).extend(
+            [torch.nn.RReLU(), Apply(lambda self, rows: rows - self.training * rows.mean(0))]
+        )
+        model[-1].eval()
+        mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
+        first, second = (Pipeline(model, mesh, F.mse_loss, microbatches=2) for _ in range(2))
+        first.step(*mlp.make_rows())
+        model.train()
+        with pytest.raises(ValueError, match="depends on the other rows"):
+            first.step(*mlp.make_rows())
+        model.to("meta")[-1].eval()
+        assert second.step(*mlp.make_rows()).isfinite()
 
     pool.run(train)
 

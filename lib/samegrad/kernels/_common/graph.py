@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,14 +63,18 @@ def has_reentrant_checkpoint(*outputs: torch.Tensor) -> bool:
 
 def stored_tensors(modules: Iterable[nn.Module]) -> dict[torch.Tensor, tuple[nn.Module, str]]:
     """The floating tensors in plain attributes, where a forward may leave an auxiliary loss, each with its place."""
-    found = {}
-    for module in modules:
-        for name in vars(module).keys() - _OF_EVERY_MODULE:
-            value = vars(module)[name]
-            for each in value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]:
-                if type(each) is torch.Tensor and each.is_floating_point():
-                    found[each] = module, name
-    return found
+    places = [(module, name) for module in modules for name in vars(module).keys() - _OF_EVERY_MODULE]
+    return {tensor: (module, name) for module, name in places for tensor in _floats_in(vars(module)[name])}
+
+
+def _floats_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    if type(value) is torch.Tensor and value.is_floating_point():
+        yield value
+    elif isinstance(value, dict | list | tuple) and depth:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _floats_in(each, depth - 1)
+    elif isinstance(value, SimpleNamespace | torch.distributions.Distribution):
+        yield from _floats_in(vars(value), depth)
 
 
 def copy_module(module: Any, shared: Iterable[torch.Tensor] = ()) -> Any:

@@ -84,6 +84,7 @@ class Trial(contextlib.ExitStack):
                 if names_a_rate and type(rate) is float and 0 < rate < 1:
                     self.callback(setattr, module, name, rate)
                     setattr(module, name, 0.0)
+        self.enter_eval_mode(each for each in modules if isinstance(each, nn.RReLU))  # its draws follow the values
         self.state.add(modules)
 
     def wake_weights(self) -> None:
@@ -100,9 +101,9 @@ class Trial(contextlib.ExitStack):
                     torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(values) / 8
                 )
 
-    def enter_eval_mode(self) -> None:
+    def enter_eval_mode(self, modules: Iterable[nn.Module] | None = None) -> None:
         """For the rest of the block. It does not call `eval()`, in which some adapters merge their weights."""
-        for module in self.state.modules:
+        for module in self.state.modules if modules is None else modules:
             if module.training:
                 self.callback(setattr, module, "training", True)
                 module.training = False
@@ -171,8 +172,8 @@ def remembered(owner: object, *question: Hashable) -> list[bool]:
         return []
 
 
-def sketch_gradients(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sketches:
-    """What a backward would add to each leaf, without changing any `.grad`. Sketches of several backwards add up.
+def gradients_of(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    """What a backward would add to each leaf, without changing any `.grad`.
 
     FSDP1 does not allow it, and nor does FSDP2 with reentrant checkpoints.
     """
@@ -183,7 +184,13 @@ def sketch_gradients(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.T
         else:
             leaves = leaves_of(*outputs)
             gradients = dict(zip(leaves, torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)))
-        return {leaf: _sketch(gradient) for leaf, gradient in gradients.items() if gradient is not None}
+    return {leaf: gradient for leaf, gradient in gradients.items() if gradient is not None}
+
+
+def sketch_gradients(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sketches:
+    """Sketches of several backwards add up."""
+    with outside_autocast(outputs[0]):
+        return {leaf: _sketch(gradient) for leaf, gradient in gradients_of(outputs, upstream).items()}
 
 
 def _sketch(gradient: torch.Tensor) -> torch.Tensor:

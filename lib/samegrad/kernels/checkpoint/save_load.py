@@ -101,7 +101,8 @@ def load_checkpoint(
         states = {name: _companion_state(name, each, stored) for name, each in companions.items()}
         by_position = trained.staged if trained.staged and positions.is_by_position(stored, trained.staged) else None
         if by_position:
-            trained, by_position.start = Trained(model, optimizer, by_stage_names=False), {}
+            trained = Trained(model, optimizer, by_stage_names=False)
+            by_position.source.release_weights()
         weights, step = trained.take(stored), stored.take(stored.find("step"))
     with one_verdict(group):
         restore_optimizer = optimizers.take(trained, stored)

@@ -148,8 +148,8 @@ def _fill_caches(
         require_outside_fsdp1(leaves, step.modules.keys() - loss_fn.modules)
         for module, name in (place for each, place in stored.items() if each in leaves or each.grad_fn in nodes):
             raise ValueError(
-                f"loss_fn uses {type(module).__name__}.{name}, which the encoder has stored from just one chunk. "
-                "Let the encoder return that term for each row, beside the embedding, and take its mean in loss_fn."
+                f"loss_fn uses {type(module).__name__}.{name}, which one chunk's forward has stored. Compute it in "
+                "loss_fn or, if it depends on the rows, let the encoder return it for each row."
             )
         used = [verdict.share(embedding in leaves) for embedding in embeddings]
         step.watch([loss], ignoring=embeddings)

@@ -12,7 +12,7 @@ from torch import nn
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, exchange
-from samegrad.kernels._common.graph import nodes_behind
+from samegrad.kernels._common.graph import nodes_behind, stored_tensors
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import communicates, fingerprints
 from samegrad.kernels._common.random_state import RandomState
@@ -135,6 +135,8 @@ class Tower:
         tensors, form = self._run(index, generators, with_graph or not self._learns)
         self._learns = self._learns or any(tensor.requires_grad for tensor in tensors)
         writes = writes_to([each for each in self._start.changed(only_touched=True) if each.is_persistent])
+        if index == 0 and len(self.chunks) > 1:  # what later chunks do not store again is a cache
+            self.step.stored_earlier.update(stored_tensors(self.encoder.modules))
         self.firsts[index] = _FirstForward(generators, form, writes)
         if problem := self.firsts[0].form.mismatch(form):
             self.step.refuse(ValueError(problem))

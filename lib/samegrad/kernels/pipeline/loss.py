@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from samegrad.kernels._common.exchange import Verdict
-from samegrad.kernels._common.graph import nodes_behind
-from samegrad.kernels._safety.trial import Outcome, Trial
+from samegrad.kernels._common.graph import has_reentrant_checkpoint, nodes_behind
+from samegrad.kernels._safety.trial import Outcome, Trial, gradients_of
 from samegrad.kernels.pipeline.torch_internals import LossFunction, saved
 from samegrad.kernels.pipeline.trial import axis_of_rows
 
@@ -34,6 +34,7 @@ class _Term(NamedTuple):
     size: Number | None = None
     counts_targets: bool = False
     is_opaque: bool = False  # such as a fused loss, which is taken for a mean over the rows
+    is_off: bool = False  # its coefficient is 0
 
 
 class Means:
@@ -86,23 +87,28 @@ def try_loss(
         loss = loss_fn(torch.cat([leaf, *outputs], axis), joined)
         divisors = [float(each) for each in _read_divisors(loss, joined)[1]] if is_mean else []
         has_weights = is_mean and any(each.ndim for node in nodes_behind([loss]) for each in _constants_of(node))
-        found = torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
+        if has_reentrant_checkpoint(loss):
+            found = gradients_of([loss], [torch.ones_like(loss)]).get(leaf, torch.zeros_like(leaf))
+        else:  # this leaves alone whatever else the loss reaches, such as a stage's graph
+            [found] = torch.autograd.grad(loss, leaf, materialize_grads=True)
         return found, torch.tensor(divisors or [1], dtype=torch.float64), has_weights
 
-    with Trial([], [output.device], keep_autocast=True) as trial:
+    with Trial(getattr(loss_fn, "modules", list)(), [output.device], keep_autocast=True) as trial:
         doubled, beside = trial.run(gradient, [output], [target]), trial.run(gradient, [output / 2], [target])
         if doubled is None or beside is None:
             raise ValueError(f"loss_fn could not be tried on {2 * half} rows ({trial.finding.cause}).")
         (expected, divisors, has_weights), tolerance = doubled, trial.tolerance.other_shapes
         has_gradient = bool(expected.nan_to_num().any())
-        cause = "loss_fn is not a mean or a sum over rows, so microbatches would change its gradient."
+        cause = (
+            "loss_fn is not a mean or a sum over rows, so microbatches would change its gradient. Or it has state that "
+            "a trial cannot replay: a count of its calls, or a random generator that is not its attribute."
+        )
         trial.expect_close(beside[0], expected, tolerance, cause)
         # A loss that takes only whole microbatches has no other size to disagree with.
         if (alone := trial.run(gradient, [], [])) and not trial.is_random:
             cause = "Without count=, loss_fn must give a mean over the microbatch. With count=, it must give a sum."
-            trial.expect_close(
-                expected * (2 if is_mean else 1), alone[0], max(tolerance, _EPSILON_IN_A_DIVISOR * is_mean), cause
-            )
+            factor, allowed = (2, max(tolerance, _EPSILON_IN_A_DIVISOR)) if is_mean else (1, tolerance)
+            trial.expect_close(expected * factor, alone[0], allowed, cause)
         for stop in range(2 * half, len(all_targets) + half, half) if has_gradient else ():
             beside = trial.run(gradient, [output], [all_targets[:stop][-half:]])
             # If the terms were divided by counts that are not in proportion, that is left to `Means`.
@@ -130,15 +136,15 @@ def form_of(loss: torch.Tensor, output: torch.Tensor, is_mean: bool) -> list[obj
 
 def _constants_of(node: Any) -> Iterator[torch.Tensor]:
     for name in ("self", "other") if node.name().startswith(("Mul", "Div")) else ("weight", "pos_weight"):
-        if isinstance(value := saved(node, name), torch.Tensor | int | float) and not getattr(
-            value, "requires_grad", 0
-        ):
+        value = saved(node, name)
+        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.requires_grad):
             yield torch.as_tensor(value)
 
 
 def _read_divisors(loss: torch.Tensor, target: torch.Tensor) -> tuple[Number | None, list[Number]]:
     """The count of the loss's mean, if it has one of torch's, and what each of its terms was divided by."""
     terms = list(_terms(loss.grad_fn, 1.0, summed=False))
+    terms = [term for term in terms if not term.is_off] or terms
     means = sorted((term for term in terms if term.size is not None), key=lambda term: not term.counts_targets)
     sizes = [term.size if term.size is not None else len(target) if term.is_opaque else 1 for term in terms]
     divisors = [term.divisor * size for term, size in zip(terms, sizes)]
@@ -154,14 +160,16 @@ def _terms(node: Any, divisor: Number, summed: bool) -> Iterator[_Term]:
         return
     kind = node.name().partition("Backward")[0]
     if kind in _LINEAR and not (summed and kind in ("Add", "Sub")):
-        sources = [source for source, _ in node.next_functions]
+        sources, is_off = [source for source, _ in node.next_functions], False
         if kind in ("Mul", "Div") and (len(sources) == 1 or None in sources):
             factor = saved(node, "other" if sources[0] is not None else "self")
             if factor is not None and torch.as_tensor(factor).numel() == 1:
                 factor = torch.as_tensor(factor, dtype=torch.float64).reshape(())
                 divisor = divisor * factor if kind == "Div" else divisor / factor.where(factor != 0, 1.0)
+                is_off = factor.is_cpu and not factor
         for source in sources:
-            yield from _terms(source, divisor, summed or kind == "Sum")
+            for term in _terms(source, divisor, summed or kind == "Sum"):
+                yield term._replace(is_off=term.is_off or is_off)
     elif kind == "Mean" and not summed:
         yield _Term(divisor, saved(node, "self_sym_numel"))
     elif saved(node, "reduction") == _MEAN and not summed:

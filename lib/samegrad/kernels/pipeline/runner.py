@@ -99,7 +99,8 @@ class Pipeline:
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
         self._tried_loss: list[object] = []  # the form in which it last passed a trial
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
-        self._untried = None if was_tried else (model, list(layers), core.device, own_forward, self._batch_is_split)
+        self._questions = None if was_tried else (core.device, own_forward, self._batch_is_split)
+        self._trial = self._questions and LayerTrial(model, list(layers), *self._questions)  # it needs a step's rows
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters. Copies of a tied one get equal gradients, so an optimizer keeps them equal."""
@@ -142,7 +143,8 @@ class Pipeline:
         scale = 1.0 if scaler is None else float(scaler.scale(torch.ones((), device=core.device)))
         with one_verdict(None) as call:
             _check_rows(inputs, targets, core.microbatches)
-            self.staged_model.follow_model()
+            is_switched = call.share(self.staged_model.source.follow())
+            has_model = call.share(self.staged_model.source.parts() is not None)
             precision = torch.is_autocast_enabled(core.device.type) and torch.get_autocast_dtype(core.device.type)
             layout = [precision, *((each.shape, each.dtype) for each in (inputs, targets))]
             batch = [layout, as_count(count), fingerprints([inputs, targets]) if core.pp.size() > 1 else []]
@@ -152,10 +154,12 @@ class Pipeline:
             call.alike(batch, _OTHER_ROWS, among=ranks_of(core.pp))
             shapes = call.share(digest(layout))
             rows, per_row, counts = map(call.share, (len(inputs), targets[0].numel(), as_count(count)))
-        if self._untried is not None:
-            (trial := LayerTrial(*self._untried)).check(sample_rows(inputs, core.microbatches))
-            trial.mark_stored_outputs()
-            self._untried = None
+        if self._questions and any(is_switched) and all(has_model) and (parts := self.staged_model.source.parts()):
+            self._trial = LayerTrial(parts[0], parts[1:], *self._questions)
+        if self._trial:
+            self._trial.check(sample_rows(inputs, core.microbatches))
+            self._trial.mark_stored_outputs()
+            self._trial = None
         prepared_for, self._prepared_for = self._prepared_for, None  # an interrupted schedule is unfit for another step
         if shapes != prepared_for:
             state = Snapshot(nn.ModuleList(core.stages.values()).modules(), [core.device])
@@ -217,7 +221,7 @@ class Pipeline:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Likewise the parameters, and the buffers that `state_dict` saves. A tied weight has only its first name."""
-        self.staged_model.start = {}
+        self.staged_model.source.release_weights()
         return self.staged_model.gather(self.staged_model.own_tensors())
 
 

@@ -1,9 +1,8 @@
-"""What ties the stages to the whole model: the names by which others know their tensors, and its later changes."""
+"""The stages' tensors under the whole model's names, which is how users, checkpoints and other kernels know them."""
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -11,25 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.weak import WeakIdRef
 
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.exchange import exchange
 from samegrad.kernels._common.groups import ranks_of
-from samegrad.kernels._common.ownership import StageMark, fingerprints, stage_groups, stage_marks, stage_of
-from samegrad.kernels._common.torch_internals import persistent_buffers, version_of
+from samegrad.kernels._common.ownership import StageMark, stage_groups, stage_marks, stage_of
+from samegrad.kernels._common.torch_internals import persistent_buffers
 from samegrad.kernels.pipeline.core import PipelineCore, cut, place, split_evenly
+from samegrad.kernels.pipeline.source import Source
 from samegrad.kernels.weights.shards import gather
-
-
-@dataclass
-class _Switch:
-    """An attribute of one of the model's modules or parameters, as it was last seen."""
-
-    original: Callable[[], object]  # a weak reference
-    copy: object
-    attribute: str
-    value: bool
 
 
 class StagedModel:
@@ -44,8 +33,7 @@ class StagedModel:
         named = {name if name in keys[id(each)] else [*keys[id(each)], name][0]: each for name, each in named.items()}
         names = {tensor: name for name, tensor in reversed(named.items())}
         self.originals = weakref.WeakValueDictionary(named)  # the whole model may be too large to keep
-        # What the model held, until the first step. After that, or once it may hold the stages' weights, it is free.
-        self.start = dict(zip(named, zip(map(version_of, named.values()), fingerprints(named.values()))))
+        self.source = Source(model, layers, core)
         self._layers = [[names[parameter] for parameter in layer.parameters()] for layer in layers]
         self.kinds = {name: (tensor.shape, tensor.requires_grad) for name, tensor in named.items()}
         self._templates = {name: torch.empty_like(tensor, device="meta") for name, tensor in named.items()}
@@ -53,12 +41,7 @@ class StagedModel:
         # For each name, and for each key of the model's `state_dict`: by stage, what it is called there.
         self._places: dict[str, dict[int, str]] = defaultdict(dict)
         self._keys: dict[str, dict[int, str]] = defaultdict(dict)
-        self._switches: list[_Switch] = []
         for index, stage in enumerate(cut(layers, len(core.ranks))):
-            if (own := core.stages.get(index)) is not None:
-                for attribute, parts in ("training", nn.Module.modules), ("requires_grad", nn.Module.parameters):
-                    pairs = zip(parts(stage), parts(own))
-                    self._switches += [_Switch(WeakIdRef(a), b, attribute, getattr(a, attribute)) for a, b in pairs]
             for path, tensor in (*stage.named_parameters(), *stage.named_buffers()):
                 if tensor in names:
                     self._places[names[tensor]][index] = path
@@ -74,25 +57,6 @@ class StagedModel:
                 stage_marks[attrgetter(places[index])(core.stages[index])] = mark
         for stage in core.stages.values():
             stage_groups.update(dict.fromkeys(stage.modules(), weakref.ref(core.dp)))
-
-    def follow_model(self) -> None:
-        """Pass on what `train()`, `eval()` and `requires_grad_()` have changed in the model since the last call.
-
-        A model that is wholly frozen now serves another purpose, such as a reference's, and is not followed.
-        """
-        for name, tensor in self.originals.items() if self.start else ():  # one with a gradient is trained by itself
-            version, values = self.start[name]
-            is_written = isinstance(tensor, nn.Parameter) and version_of(tensor) != version
-            if is_written and tensor.grad is None and fingerprints([tensor]) != [values]:
-                raise ValueError(
-                    f"{name} was changed after the Pipeline had copied it into a stage. Load or initialise the "
-                    "model's weights first, or use load_checkpoint."
-                )
-        self.start = {}
-        for switch in self._switches if any(each.requires_grad for each in self.originals.values()) else ():
-            if (value := getattr(switch.original(), switch.attribute, switch.value)) != switch.value:
-                switch.value = value
-                setattr(switch.copy, switch.attribute, value)
 
     def stands_for(self, tensors: Iterable[object]) -> list[bool]:
         """For each of these, whether it is a stage's parameter, or a tensor of which a stage has a copy."""

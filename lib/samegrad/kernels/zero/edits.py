@@ -7,6 +7,7 @@ look at the gradient, so after any look only plain constants are trusted, and on
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,7 @@ class EditWatch:
     def __init__(self) -> None:
         self._period = _Period()
         self._delivered: set[torch.Tensor] = set()  # the parameters that a backward has given a gradient
-        self._was_dropped = False  # by `zero_grad`, after a look, and no backward has come since
+        self._drops: Counter[torch.Tensor] = Counter()  # how often each gradient was dropped after a look, in this step
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
 
     def watch(self, parameter: torch.Tensor) -> None:
@@ -74,10 +75,11 @@ class EditWatch:
         self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._after_backward)
         parameter.requires_grad_(trainable)
 
+    @uncompiled
     def _after_backward(self, parameter: torch.Tensor) -> None:
         if parameter.grad is not None and _history_of(parameter.grad) is None:
+            self._drops[parameter] += parameter in self._delivered and self._period.has_looked
             self._delivered.add(parameter)
-            self._was_dropped = False
             _attach(parameter.grad, _History(self._period))
 
     def edited(self) -> dict[torch.Tensor, str]:
@@ -96,11 +98,17 @@ class EditWatch:
     def after_look(self, parameter: torch.Tensor) -> int | None:
         """A number for the edits that followed a look, which all ranks that have one must share."""
         history = None if parameter.grad is None else _history_of(parameter.grad)
-        return 0 if self._was_dropped else digest(history.trusted) if history and self._period.has_looked else None
+        is_known = self._period.has_looked and parameter in self._delivered
+        return digest(history and history.trusted) if is_known else None
+
+    def take_drops(self) -> int | None:
+        """Likewise a count that the ranks must share. It then starts again."""
+        drops, self._drops = max(self._drops.values(), default=0), Counter()
+        return drops if drops or self._period.has_looked else None
 
     def forget(self, is_zero_grad: bool = False) -> None:
         """Make the gradients ordinary tensors again."""
-        self._was_dropped = is_zero_grad and self._period.has_looked
+        self._drops.update(self._delivered if is_zero_grad and self._period.has_looked else ())
         for parameter in self._delivered:
             _detach(parameter.grad)
         self._period.is_over = True

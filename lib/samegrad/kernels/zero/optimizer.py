@@ -51,7 +51,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         steps: The number of steps taken. One that GradScaler skips does not count.
         grad_norm: After `step(max_norm=...)`, the norm of the averaged gradient before it was clipped, as a tensor.
             It is infinite if GradScaler skipped the step.
-        state: This rank's part of each parameter's moments, flat. Delete an entry on all ranks to start it afresh.
+        state: Each parameter's step, and this rank's part of its moments. Change them alike on all ranks.
         names: Each parameter's name in `layout` and in `gather_state()`.
 
     Raises:
@@ -226,6 +226,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         loss_scale = getattr(self, "grad_scale", None)
         self.grad_norm = self._slices.step(settings, clipping, 1.0 if loss_scale is None else float(loss_scale))
         self._note_weights(settings)
+        self._moments.count_steps()
         self.steps += bool(settings)
         return loss
 
@@ -250,11 +251,12 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                     "The ranks must step with the same parameter groups, learning rates and other settings, and the "
                     "same max_norm. Does a scheduler follow each rank's own loss, or step on only some ranks?",
                 )
-                verdict.alike(self._moments.follow(self.state), "All ranks must delete the same parameters' state.")
+                verdict.alike(self._moments.read(self.state), "All ranks must reset the same parameters' state.")
                 verdict.judge(overflows, lambda found: overflows.update(*found))
                 has_gradient = verdict.share([each.grad is not None for each in self.names])
                 gradient_edited = verdict.share([each in edits for each in self.names])
                 after_look = verdict.share([self._edits.after_look(each) for each in self.names])
+                verdict.judge(self._edits.take_drops(), _require_equal_drops)
                 weight_edited = verdict.share([_state_of(each) != self._weight_states[each] for each in self.names])
 
             def on_any_rank(by_rank: list[list[bool]]) -> dict[str, torch.Tensor]:
@@ -344,7 +346,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
         The master weights follow the model's in a copy, since averaged weights may have been swapped in for a moment.
         """
-        self._moments.follow(self.state)
+        self._moments.read(self.state)
         self._make_room_for([])
         slices = copy.copy(self._slices)
         slices.shards = slices.shards | {"master": slices.shards["master"].clone()}
@@ -363,6 +365,14 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         raise NotImplementedError("One rank has only a slice. Use scatter_state() or load_checkpoint().")
+
+
+def _require_equal_drops(drops: list[int | None]) -> None:
+    if len(set(drops) - {None}) > 1:
+        raise ValueError(
+            "Only some ranks have called zero_grad() after reading their own gradients, as to skip a bad batch. One "
+            "process would skip it whole, so let the ranks agree on that first, with an all-reduce."
+        )
 
 
 def _state_of(parameter: torch.Tensor) -> tuple[int, torch.Size]:

@@ -1,5 +1,7 @@
 """AdamW's state outside a step: as a script sees it, in a buffer of another layout, and on the group's first rank."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,29 +10,41 @@ import torch.distributed as dist
 
 from samegrad.kernels._common.groups import ranks_of
 from samegrad.kernels.zero.core import PARTS, Slices
+from samegrad.kernels.zero.flat_buffer import numbers_of
 from samegrad.kernels.zero.sliced import sliced_gather, sliced_scatter
 
 
 class Moments:
-    """Fills an optimizer's `state` with views of this rank's part of each parameter's moments, which may be empty."""
+    """Fills an optimizer's `state` with each parameter's step, and views of this rank's part of its moments."""
 
     def __init__(self, slices: Slices, state: dict[torch.Tensor, Any]) -> None:
-        self._slices, self._views = slices, {}
-        own = {piece.name: piece.in_stretch for piece in slices.buffer.pieces(slices.start, slices.buffer.slice_length)}
-        for name, parameter in slices.parameters.items():
-            self._views[name] = {part: slices.shards[part][own.get(name, slice(0))] for part in PARTS[1:]}
-            state[parameter] = dict(self._views[name])
+        self._slices = slices
+        self._counts = torch.zeros(len(slices.parameters), dtype=torch.float64, device="cpu")
+        self._own = {piece.name: piece for piece in slices.buffer.pieces(slices.start, slices.buffer.slice_length)}
+        self._views: dict[str, dict[str, torch.Tensor]] = {}
+        for (name, parameter), count in zip(slices.parameters.items(), self._counts):
+            place = self._own[name].in_stretch if name in self._own else slice(0)
+            self._views[name] = {"step": count} | {part: slices.shards[part][place] for part in PARTS[1:]}
+            state[parameter] = {part: view.detach() for part, view in self._views[name].items()}
+        self.count_steps()
 
-    def follow(self, state: dict[torch.Tensor, Any]) -> list[str]:
-        """Start afresh for each parameter whose entry the script has removed, as torch would. Returns their names."""
-        removed = [name for name, parameter in self._slices.parameters.items() if not state.get(parameter)]
-        for name in removed:
-            state[self._slices.parameters[name]] = {part: view.zero_() for part, view in self._views[name].items()}
-            self._slices.steps[name] = 0
+    def count_steps(self) -> None:
+        self._counts.copy_(self._counts.new_tensor([self._slices.steps[name] for name in self._views]))
+
+    @torch.no_grad()
+    def read(self, state: dict[torch.Tensor, Any]) -> Counter[str]:
+        """Take over what the script has put in a view's place, or zeros if it deleted one. Returns the counts."""
         for name, views in self._views.items():
-            if list(map(id, state[self._slices.parameters[name]].values())) != list(map(id, views.values())):
-                raise ValueError(f"The state of {name} was replaced. Change it in place, or delete it to start afresh.")
-        return removed
+            entry = state.setdefault(self._slices.parameters[name], {})
+            for part, view in views.items():
+                value = torch.as_tensor(entry.get(part, 0))
+                if value.data_ptr() != view.data_ptr() or value.shape != view.shape:
+                    if value.ndim and value.shape != view.shape:  # it has the parameter's shape
+                        own = self._own[name].in_parameter if name in self._own else slice(0)
+                        value = numbers_of(value).reshape(math.prod(self._slices.buffer.layout[name]))[own]
+                    entry[part] = view.copy_(value).detach()
+        self._slices.steps = Counter(dict(zip(self._views, map(int, self._counts.tolist()))))
+        return self._slices.steps
 
 
 def carry_over(old: Slices, new: Slices) -> None:
