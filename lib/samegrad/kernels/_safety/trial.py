@@ -93,13 +93,12 @@ class Trial(contextlib.ExitStack):
         for weight in {each for module in self.state.modules for each in module.parameters(recurse=False)}:
             values = local(weight.data)
             is_plain = type(values) is torch.Tensor and values.is_floating_point() and values.element_size() > 1
-            if not is_plain or values.is_meta or torch_internals.is_flattened_by_fsdp1(weight):
+            if not is_plain or values.is_meta or values.is_inference() or torch_internals.is_flattened_by_fsdp1(weight):
                 continue
             if (values.flatten()[:: values.numel() // 1024 + 1].abs() < _NEAR_ZERO).all():
                 self.callback(values.copy_, values.clone())
-                values += (
-                    torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(values) / 8
-                )
+                noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+                values.add_(noise.to(values), alpha=0.125)
 
     def enter_eval_mode(self, modules: Iterable[nn.Module] | None = None) -> None:
         """For the rest of the block. It does not call `eval()`, in which some adapters merge their weights."""
