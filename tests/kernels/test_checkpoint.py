@@ -497,6 +497,20 @@ def test_a_save_that_fails_on_one_rank_says_why_and_leaves_nothing(pool, tmp_pat
     pool.run(save_linear)
 
 
+def test_a_failed_read_names_the_rank_that_met_it(pool, tmp_path):
+    def load():
+        from torch.distributed.checkpoint import FileSystemReader
+
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        kernels.save_checkpoint(tmp_path, model, optimizer, 1)
+        read = mock.Mock(side_effect=OSError("stale handle")) if dist.get_rank() == 1 else FileSystemReader.read_data
+        with mock.patch.object(FileSystemReader, "read_data", read):
+            kernels.load_checkpoint(tmp_path, model, optimizer)
+
+    error_on_every_rank(pool, load, "is damaged: rank 1 met OSError: stale handle")
+
+
 @pytest.mark.parametrize("kind", ["NAdam in bfloat16", "sparse momentum"])
 def test_state_of_another_kind_than_its_parameter_resumes_exactly(tmp_path, kind):
     def make():

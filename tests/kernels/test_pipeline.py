@@ -183,6 +183,18 @@ def test_the_core_alone_gives_one_process_s_gradient(pool):
     torch.testing.assert_close(pool.run(step), expected * 2, rtol=1e-11, atol=1e-13)
 
 
+def test_the_norm_of_float32_gradients_is_summed_in_float64(pool):
+    def norm():
+        mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
+        pipeline = core.PipelineCore(core.cut(mlp.make_mlp(4).float(), 2), mesh, "1F1B", 4)
+        for parameter in pipeline.parameters():
+            parameter.grad = torch.full_like(parameter, 2.0**70)  # its square is beyond float32
+        return float(pipeline.grad_norm())
+
+    numbers = sum(each.numel() for each in mlp.make_mlp(4).parameters())
+    assert pool.run(norm) == pytest.approx([2.0**70 * numbers**0.5] * 4, rel=1e-12)
+
+
 CLASS_WEIGHTS = torch.arange(1.0, 6.0, dtype=torch.float64)
 MEANS = {
     "ignored": F.cross_entropy,

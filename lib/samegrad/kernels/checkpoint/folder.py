@@ -80,7 +80,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 @contextlib.contextmanager
-def naming_the_cause(rank: int) -> Iterator[None]:
+def naming_the_cause(rank: int, alone: bool = False) -> Iterator[None]:
     """Turns any error into a ValueError that says which rank met what. torch's own is not even an Exception."""
     try:
         with warnings.catch_warnings():  # one process needs no process group
@@ -89,6 +89,7 @@ def naming_the_cause(rank: int) -> Iterator[None]:
     except (Exception, dcp.CheckpointException) as error:
         culprit, (cause, *_) = next(iter(getattr(error, "failures", {rank: [error]}).items()))
         cause = _root_cause(cause)
+        culprit = rank if alone else culprit  # to torch, a rank that reads alone is rank 0
         text = f"rank {culprit} met {type(cause).__name__}: {cause}"
         is_full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
         raise ValueError(f"the disk is full ({text}). Earlier checkpoints are intact." if is_full else text) from cause

@@ -109,7 +109,7 @@ class Stored:
     def _load(self, flat: dict[str, Any], planner: dcp.LoadPlanner | None = None) -> None:
         """Each rank reads by itself."""
         try:
-            with folder.naming_the_cause(rank_in(self.group)):
+            with folder.naming_the_cause(rank_in(self.group), alone=True):
                 dcp.load(flat, checkpoint_id=self.path, planner=planner, no_dist=True)
         except ValueError as error:
             raise ValueError(f"{self.path} is damaged: {error}") from None

@@ -90,11 +90,11 @@ def give_zeros_to_partly_used(model: nn.Module, used: Container[torch.Tensor], g
 
 
 @torch.no_grad()
-def total_norm(copies: Mapping[Any, int], device: torch.device | None) -> torch.Tensor:
+def total_norm(copies: Mapping[Any, int], device: torch.device | None, at_least: torch.dtype) -> torch.Tensor:
     """The L2 norm of all ranks' gradients. Each number of a parameter has `copies`, of which each adds its share."""
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for parameter in (each for each in copies if each.grad is not None):
         values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else local(parameter.grad)
-        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, at_least))
         squares += norm.double().square() / copies[parameter]
     return all_reduce(squares, None).sqrt()

@@ -196,4 +196,5 @@ class PipelineCore:
         """Over all stages and shards. A number has a copy in each replica, and in each stage that it is tied to."""
         ties = {each: len(names) for names in self._tied for each in self._own_copies(names).values()}
         replicas = 1 if self._is_sharded else self.dp.size()
-        return total_norm({each: replicas * ties.get(each, 1) for each in self.parameters()}, self.device)
+        copies = {each: replicas * ties.get(each, 1) for each in self.parameters()}
+        return total_norm(copies, self.device, at_least=torch.float64)
