@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import samegrad
+from support import whole
 
 # For each precision: the weights' dtype, autocast's dtype, and the error allowed, relative to a tensor's norm.
 PRECISIONS = {
@@ -147,7 +148,7 @@ def whole_gradients(model):
     if type(model).__name__ == "FullyShardedDataParallel":
         return _fsdp1_gradients(model)
     gradients = {_plain_name(name): parameter.grad for name, parameter in model.named_parameters()}
-    return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in gradients.items()}
+    return {name: whole(grad) for name, grad in gradients.items()}
 
 
 def _fsdp1_gradients(model):

@@ -39,9 +39,13 @@ def watch_leaves(outputs: Iterable[torch.Tensor], note: Callable[[torch.Tensor],
 
 
 def _recompute(function: Callable[..., Any], note: Callable[[torch.Tensor], object], *inputs: Any) -> Any:
-    result, own = function(*inputs), set(map(id, inputs))  # the checkpoint's detached copies of its inputs
+    def note_unless_input(leaf: torch.Tensor) -> None:
+        if not any(leaf is each for each in inputs):  # the checkpoint's detached copies of its inputs
+            note(leaf)
+
+    result = function(*inputs)
     outputs = filter(torch.is_tensor, result if isinstance(result, tuple | list) else [result])
-    watch_leaves(outputs, lambda leaf: id(leaf) in own or note(leaf))
+    watch_leaves(outputs, note_unless_input)
     return result
 
 

@@ -5,6 +5,7 @@ FSDP2's between a forward and its backward. A pipeline's stages and a layer's ex
 module does not know, it refuses.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -28,7 +29,6 @@ Layout = Literal["replicated", "sharded", "partial"]
 Manager = Literal["nobody", "DDP", "ignored by DDP", "FSDP1", "FSDP2", "DTensor", "Pipeline"]
 
 EXPERT_MARK = "samegrad_expert"  # set on a DTensor that is sharded by expert, over ranks that have their own tokens
-_FACTORS = np.random.RandomState(0).randint(1 << 62, size=1 << 18, dtype=np.int64) * 2 + 1  # odd, for a block's words
 # For a stage's parameters, their marks, and for its modules, a weak reference to the group of its replicas. These are
 # not attributes, which would travel with a pickled tensor or a copied module.
 stage_marks, stage_groups = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -251,11 +251,17 @@ def fingerprints(tensors: Iterable[torch.Tensor]) -> list[int]:
     """64-bit hashes of the tensors' bits and their order, with one wait for the device. Integer sums are exact."""
     totals = []
     for values in (local(tensor.detach()).to_dense() for tensor in tensors):
-        factors = torch.from_numpy(_FACTORS[: values.nbytes // 4 + 1]).to(values.device)
+        factors = torch.from_numpy(_factors()[: values.nbytes // 4 + 1]).to(values.device)
         totals.append(torch.zeros((), dtype=torch.int64, device=values.device))
-        for data in map(as_bytes, blocks(values, 4 * len(_FACTORS) // values.element_size())):
+        for data in map(as_bytes, blocks(values, 4 * len(_factors()) // values.element_size())):
             if len(data) % 4 or data.storage_offset() % 4:  # it is read as words of 4 bytes
                 data = torch.cat([data, data.new_zeros(-len(data) % 4)])
             words = data.view(torch.int32).long()
             totals[-1].mul_(1_000_003).add_(words.mul_(factors[: len(words)]).sum())
     return torch.stack([total.to(totals[0].device) for total in totals]).tolist() if totals else []
+
+
+@functools.cache
+def _factors() -> np.ndarray:
+    """An odd random factor for each word of a block."""
+    return np.random.RandomState(0).randint(1 << 62, size=1 << 18, dtype=np.int64) * 2 + 1

@@ -144,7 +144,7 @@ def _fill_caches(
             raise TypeError(f"loss_fn must return a tensor with one element, not {got}.")
         if not loss.requires_grad:
             raise ValueError("The loss depends on nothing trainable. Is every encoder frozen, or is grad mode off?")
-        leaves, nodes = set(leaves_of(loss)), set(nodes_behind([loss]))
+        leaves, nodes = set(leaves_of(loss)), set(nodes_behind([loss]) if stored else ())
         require_outside_fsdp1(leaves, step.modules.keys() - loss_fn.modules)
         for module, name in (place for each, place in stored.items() if each in leaves or each.grad_fn in nodes):
             raise ValueError(

@@ -1,5 +1,6 @@
 """`Pipeline`: the checks around `core.py`, so that a step leaves one process's gradient or changes nothing."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from samegrad.kernels._common.exchange import digest, one_verdict
+from samegrad.kernels._common.exchange import digest, exchange, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels._common.ownership import differing_tensors, fingerprints
 from samegrad.kernels._common.torch_internals import tell_scaler_without_gradients
@@ -99,8 +100,11 @@ class Pipeline:
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
         self._tried_loss: list[object] = []  # the form in which it last passed a trial
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
-        self._questions = None if was_tried else (core.device, own_forward, self._batch_is_split)
-        self._trial = self._questions and LayerTrial(model, list(layers), *self._questions)  # it needs a step's rows
+        self._needs_trials = not was_tried
+        self._new_trial = functools.partial(
+            LayerTrial, device=core.device, own_forward=own_forward, independent_rows=self._batch_is_split
+        )
+        self._trial = None if was_tried else self._new_trial(model, list(layers))  # it needs a step's rows
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters. Copies of a tied one get equal gradients, so an optimizer keeps them equal."""
@@ -144,7 +148,6 @@ class Pipeline:
         with one_verdict(None) as call:
             _check_rows(inputs, targets, core.microbatches)
             is_switched = call.share(self.staged_model.source.follow())
-            has_model = call.share(self.staged_model.source.parts() is not None)
             precision = torch.is_autocast_enabled(core.device.type) and torch.get_autocast_dtype(core.device.type)
             layout = [precision, *((each.shape, each.dtype) for each in (inputs, targets))]
             batch = [layout, as_count(count), fingerprints([inputs, targets]) if core.pp.size() > 1 else []]
@@ -154,8 +157,10 @@ class Pipeline:
             call.alike(batch, _OTHER_ROWS, among=ranks_of(core.pp))
             shapes = call.share(digest(layout))
             rows, per_row, counts = map(call.share, (len(inputs), targets[0].numel(), as_count(count)))
-        if self._questions and any(is_switched) and all(has_model) and (parts := self.staged_model.source.parts()):
-            self._trial = LayerTrial(parts[0], parts[1:], *self._questions)
+        if self._needs_trials and any(is_switched):
+            parts = self.staged_model.source.parts()
+            if all(exchange(parts is not None, None)) and parts:  # a trial is a collective
+                self._trial = self._new_trial(parts[0], parts[1:])
         if self._trial:
             self._trial.check(sample_rows(inputs, core.microbatches))
             self._trial.mark_stored_outputs()

@@ -18,10 +18,8 @@ from samegrad.kernels.weights.core import Weight
 from samegrad.kernels.weights.shards import gather
 
 _OF_PEFT = ("peft.BaseTunerLayer", "peft.AuxiliaryTrainingWrapper", "peft.PeftModel")
-_MERGE_IN_THEIR_FORWARD = (
-    "peft.ParamWrapper",
-    "peft.MultiheadAttention",
-)  # so there is nothing to compare the merge with
+# Their forward merges too, so there is nothing to compare a merge with.
+_MERGE_IN_THEIR_FORWARD = ("peft.ParamWrapper", "peft.MultiheadAttention")
 # Attributes that do not change a layer's function, or whose effect is all in `scaling`.
 _IRRELEVANT = {"training", "kwargs", "ephemeral_gpu_offload", "lora_alpha", "use_rslora"}
 
