@@ -58,6 +58,7 @@ PRIVATE_NAMES = {
         "_fqns _is_padding_mask _local_shard _numels_with_padding _param_infos _params _shapes"
         " _shared_param_infos _shared_params"
     ),
+    FSDP1 + "._runtime_utils": "_all_handles _post_backward_final_callback",
     FSDP1 + "._common_utils": "_fsdp_flattened",
     FSDP1 + "._init_utils": "_check_module_states_for_sync_module_states _inter_node_pg",
     FSDP2 + "._fully_shard": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",

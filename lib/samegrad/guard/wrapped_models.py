@@ -1,4 +1,4 @@
-"""Resets DDP, FSDP2 and pipeline schedules after a step that was cut short. Their private names are all here."""
+"""Resets DDP, FSDP2 and pipeline schedules after a step that was cut short."""
 
 import functools
 import gc
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from samegrad._runtime import fsdp
 from samegrad._runtime.patching import wrap
 from samegrad.guard import torch_internals
 
@@ -23,8 +24,8 @@ _PIPELINE_CONTAINERS = (
 def reset_all() -> None:
     """These keep state between a forward and the end of its backward, and the ranks stopped at different points."""
     resets: dict[type, Callable[[Any], None]] = {DistributedDataParallel: _reset_ddp}
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        resets[fsdp.FSDPModule] = _reset_fsdp_module
+    if sharding := sys.modules.get("torch.distributed.fsdp"):
+        resets[sharding.FSDPModule] = _reset_fsdp_module
     if schedules := sys.modules.get("torch.distributed.pipelining.schedules"):
         resets |= {schedules._PipelineSchedule: _empty_containers, schedules._PipelineStageBase: _reset_stage}
     things = gc.get_objects()
@@ -67,39 +68,14 @@ def _reset_fsdp_module(module: Any) -> None:
 
 
 def _reset_fsdp_root(root: Any, state: Any) -> None:
-    groups = [group for each in state._state_ctx.all_states for group in _groups_of(each)]
+    groups = [group for each in state._state_ctx.all_states for group in fsdp.groups_of(each)]
     parameters = [parameter for group in groups for parameter in group.fsdp_params]
     gradients = [(parameter.sharded_param.grad, _take_unreduced(parameter)) for parameter in parameters]
-    if hasattr(root, "reset_iter_state"):
-        root.reset_iter_state()
-    else:
-        _reset_older_fsdp(state, groups)
+    fsdp.reset_fsdp2(root)
     for parameter, (gradient, unreduced) in zip(parameters, gradients):
-        parameter.to_sharded()  # the stop may have come when only some of a group's parameters were swapped
         parameter.sharded_param.grad = gradient  # torch 2.16's reset drops it, even from a model that did not fail
         if unreduced is not None:
             _keep_until_zeroed(parameter, unreduced)
-
-
-def _groups_of(state: Any) -> list[Any]:
-    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
-
-
-def _reset_older_fsdp(state: Any, groups: list[Any]) -> None:
-    """What `reset_iter_state` does where torch has it. FSDP2's own end-of-backward code clears the same state."""
-    idle = type(state._training_state).IDLE
-    for each in state._state_ctx.all_states:
-        each._modules_to_run_forward.clear()
-        each._training_state = idle
-    for group in groups:
-        group.finalize_backward()
-        group._partial_reduce_output = None
-        group._training_state = idle
-        group._to_sharded()
-    state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
-    state._comm_ctx.post_forward_order.clear()
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
 
 
 def _take_unreduced(parameter: Any) -> torch.Tensor | None:

@@ -14,26 +14,20 @@ import json
 import os
 import pickle
 import traceback
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from samegrad.kernels._common.groups import Group, device_of, ranks_of, size_of
-from samegrad.kernels._common.torch_internals import uncompiled
+from samegrad.kernels._common.groups import Group, ranks_of, size_of
+from samegrad.kernels._common.wire import Announced, gather_bytes, join
 
 Value = TypeVar("Value")
 
-_FRAME = 512  # bytes; a record that is longer even when compressed takes a second all-gather
-_HEADER = 8
-
-
-class OutOfStep(ValueError):
-    """Ranks met in an exchange from different places. All of `ranks` raise it there, so they need no verdict on it."""
-
-    ranks: list[int]
+_KEEP_THEIR_KIND = (NotImplementedError, torch.OutOfMemoryError)  # any other error reaches the others as a ValueError
+# Ranks that meet from different places all raise there. The error lists them, since they need no verdict on it.
+_RAISED_ON = "samegrad_raised_on"
+_FEWER_COLLECTIVES = "It has made fewer collectives than the others. Does the model skip a sharded layer there?"
 
 
 def digest(value: object) -> int:
@@ -41,43 +35,44 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
-def exchange(value: Value, group: Group) -> list[Value]:
+def exchange(value: Any, group: Group) -> list[Any]:
     """Every rank's value, sent as a pickle. To the backend all exchanges look alike, so each says where it is from."""
     if size_of(group) == 1:
         return [value]
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     place = "/".join(next(each for each in files if each not in (__file__, contextlib.__file__)).split(os.sep)[-2:])
-    places, values = zip(*map(pickle.loads, _gather_bytes(pickle.dumps((place, value)), group)))
-    if len(set(places)) > 1:
-        causes = (f"On rank {rank}: {each}" for rank, each in enumerate(values) if isinstance(each, Exception))
+    joined = 0
+    while (values := _ask(place, joined, value, group)) is None:  # the others have computed with this rank's zeros
+        joined, value = joined + 1, value if isinstance(value, Exception) else ValueError(_FEWER_COLLECTIVES)
+    return values
+
+
+def _ask(place: str, joined: int, value: Any, group: Group) -> list[Any] | None:
+    """None if some ranks were not there yet, and this one has joined one more of their collectives."""
+    try:
+        places, counts, values = zip(*map(pickle.loads, gather_bytes(pickle.dumps((place, joined, value)), group)))
+    except Announced as announced:
+        join(announced, lambda outer: _ask(place, joined + 1, value, outer))
+        return None
+    if len(set(places)) > 1 or any(counts):
+        earliest = [each if count == max(counts) else None for count, each in zip(counts, values)]
         advice = f"All ranks must call the same kernels in the same order, but they are in {list(places)}."
-        error = OutOfStep(next(causes, advice))
-        error.ranks = ranks_of(group)
+        error = _first_error(earliest) or ValueError(advice)
+        setattr(error, _RAISED_ON, ranks_of(group))
         raise error
     return list(values)
+
+
+def _first_error(values: Sequence[object]) -> Exception | None:
+    errors = (type(each)(f"On rank {rank}: {each}") for rank, each in enumerate(values) if isinstance(each, Exception))
+    return next(errors, None)
 
 
 def exchange_json(value: Any, group: Group) -> list[Any]:
     """Every rank's value, sent as JSON. Use it with peers from another job, since a pickle could run their code."""
     text = json.dumps(value).encode()
     # NCCL gives no Work for a blocking call, and without one a dead peer is never reported to the caller.
-    return [json.loads(each) for each in (_gather_bytes(text, group, async_op=True) if size_of(group) > 1 else [text])]
-
-
-@uncompiled
-def _gather_bytes(data: bytes, group: Group, async_op: bool = False) -> list[bytes]:
-    def gather(own: bytes, length: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(own[:length].ljust(length)), dtype=torch.uint8).to(device_of(group))
-        everyone = mine.new_empty(size_of(group), length)
-        if work := dist.all_gather(list(everyone), mine, group=group, async_op=async_op):
-            work.wait()
-        return [row.tobytes() for row in everyone.cpu().numpy()]
-
-    data = zlib.compress(data, 1)
-    frames = gather(len(data).to_bytes(_HEADER) + data, _FRAME)
-    longest = max(int.from_bytes(frame[:_HEADER]) for frame in frames)
-    bodies = gather(data, longest) if _HEADER + longest > _FRAME else [frame[_HEADER:] for frame in frames]
-    return [zlib.decompress(body) for body in bodies]
+    return [json.loads(each) for each in (gather_bytes(text, group, async_op=True) if size_of(group) > 1 else [text])]
 
 
 class Verdict:
@@ -111,19 +106,19 @@ class Verdict:
 
 @contextlib.contextmanager
 def one_verdict(group: Group) -> Iterator[Verdict]:
-    """If the block raises on one rank, it raises on all. The block must not communicate after a point where it may."""
+    """If the block raises on one rank, it raises on all. A collective after a point where it may must be announced."""
     verdict = Verdict(group)
     try:
         yield verdict
     except Exception as error:
-        if not (isinstance(error, OutOfStep) and error.ranks == ranks_of(group)):
-            kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
-            with contextlib.suppress(OutOfStep):
-                exchange(kind(str(error)), group)
+        if isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # the exchange needs some memory
+        if not set(ranks_of(group)).issubset(getattr(error, _RAISED_ON, ())):
+            kind = next((each for each in _KEEP_THEIR_KIND if isinstance(error, each)), ValueError)
+            exchange(kind(str(error)), group)
         raise
     by_rank: list[Any] = exchange(verdict.values, group)
-    for rank, values in enumerate(by_rank):
-        if isinstance(values, Exception):
-            raise type(values)(f"On rank {rank}: {values}")
+    if failure := _first_error(by_rank):
+        raise failure
     for judge, *values in zip(verdict.judges, *by_rank, strict=True):
         judge(values)

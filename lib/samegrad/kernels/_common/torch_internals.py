@@ -14,6 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
+from samegrad._runtime.fsdp import groups_of
+
 FSDP1, FSDP2, COMPOSABLE_DDP = "torch.FullyShardedDataParallel", "torch.FSDPModule", "torch.DDP"  # for `is_a`
 Function = TypeVar("Function", bound=Callable[..., Any])
 BatchNorm = _BatchNorm
@@ -95,9 +97,7 @@ def reshard(modules: Iterable[nn.Module]) -> None:
 
 def fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
     if is_a(module, FSDP2):
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        yield from ((group, parameter) for group in groups if group is not None for parameter in group.fsdp_params)
+        yield from ((group, each) for group in groups_of(module._get_fsdp_state()) for each in group.fsdp_params)
 
 
 def reduced_by_ddp(replica: DistributedDataParallel) -> set[torch.Tensor]:
@@ -287,3 +287,12 @@ def tell_scaler_without_gradients(scaler: Any, overflowed: torch.Tensor) -> None
         return type(scaler)._unscale_grads_(scaler, *arguments) or {overflowed.device: overflowed}
 
     scaler._unscale_grads_ = unscale
+
+
+def group_named(name: Any) -> Any:
+    """Raises a KeyError unless this rank is a member."""
+    return {known: group for group, known in torch.distributed.distributed_c10d._world.pg_names.items()}[name]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

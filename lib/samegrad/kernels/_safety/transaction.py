@@ -1,12 +1,13 @@
 """A step that either happens on all ranks, or leaves every rank as it found it."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Self
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samegrad._runtime.fsdp import prepare_reset
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.graph import watch_leaves
 from samegrad.kernels._safety.snapshot import Snapshot
@@ -24,6 +25,7 @@ class Transaction:
         # The trainable tensors that the watched backwards have reached, in the order found, and the gradients as they
         # were. A leaf that one forward makes is freed with its graph, and drops out of both.
         self.leaves, self._gradients = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._resets: list[Callable[[], None]] = []
         self.add(modules)
 
     def __enter__(self) -> Self:
@@ -32,7 +34,8 @@ class Transaction:
     @torch.no_grad()
     def __exit__(self, raised: type | None, *_: object) -> None:
         if raised:
-            torch_internals.reshard(self.state.modules)
+            for reset in self._resets:
+                reset()
             self.state.restore()
             for tensor, saved in self._gradients.items():
                 fits = saved is not None and not saved.is_sparse and getattr(tensor.grad, "shape", None) == saved.shape
@@ -40,11 +43,11 @@ class Transaction:
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""
-        for module in modules:
-            self.state.add([module])
-            unit = torch_internals.fsdp1_unit(module)
-            for shard in unit.tensors if unit else (each.shard for each in torch_internals.fsdp2_parameters(module)):
-                self._save_gradient(shard)  # no graph reaches it, but FSDP writes its gradient
+        self.state.add(modules := list(modules))
+        self._resets.append(prepare_reset(modules, copy=True))
+        for unit in filter(None, map(torch_internals.fsdp1_unit, modules)):
+            for shard in unit.tensors:
+                self._save_gradient(shard)  # no graph reaches it, but FSDP1 writes its gradient
 
     def watch(self, outputs: Iterable[torch.Tensor], ignoring: Iterable[torch.Tensor] = ()) -> Container[torch.Tensor]:
         """Call it before each backward from `outputs`. It returns that backward's leaves, and saves their gradients."""

@@ -11,6 +11,7 @@ forwards it runs. Only a `verdict`, which is the same on all ranks, may decide t
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
@@ -20,12 +21,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from samegrad._runtime.fsdp import prepare_reset
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.autocast import outside_autocast, without_weight_cache
-from samegrad.kernels._common.exchange import exchange
+from samegrad.kernels._common.exchange import exchange, one_verdict
 from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of, watch_leaves
 from samegrad.kernels._common.groups import Group, local
 from samegrad.kernels._common.random_state import RandomState
+from samegrad.kernels._common.wire import announcing
 from samegrad.kernels._safety import closeness
 from samegrad.kernels._safety.snapshot import SavedBuffer, Snapshot
 
@@ -65,6 +68,8 @@ class Trial(contextlib.ExitStack):
         self.changed_buffers: list[SavedBuffer] = []  # by any run
         self.state, self._devices, self._dtypes = Snapshot([], devices), devices, _DtypeRecorder()
         self.callback(torch_internals.reshard, self.state.modules)
+        self._resets: list[Callable[[], None]] = []
+        self._each_run: Callable[[], Any] = contextlib.nullcontext
         self.add(modules)
         self.enter_context(without_weight_cache())
         self.enter_context(closeness.without_tf32())
@@ -86,6 +91,12 @@ class Trial(contextlib.ExitStack):
                     setattr(module, name, 0.0)
         self.enter_eval_mode(each for each in modules if isinstance(each, nn.RReLU))  # its draws follow the values
         self.state.add(modules)
+        self._resets.append(prepare_reset(modules))
+
+    def keep_together(self, group: Group) -> None:
+        """For modules that make collectives. From now on, a run that raises on one rank could not be tried on any."""
+        self.enter_context(announcing(group))
+        self._each_run = functools.partial(one_verdict, group)
 
     def wake_weights(self) -> None:
         """For the rest of the block. A weight that starts at or near zero would hide what the layers before it do."""
@@ -110,11 +121,13 @@ class Trial(contextlib.ExitStack):
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
         """Every run starts from the same buffers and random state. One that raises could not be tried, and is None."""
         try:
-            with self._dtypes:
+            with self._each_run(), self._dtypes:
                 return function(*arguments)
         except Exception as error:
             self.error = error.with_traceback(None)  # its frames may hold a graph
             self.report(Outcome.COULD_NOT_TRY, f"{type(error).__name__}: {error}")
+            for reset in self._resets:
+                reset()
             return None
         finally:
             self.is_random |= bool(self.state.generators) or RandomState(self._devices) != self.state.random_state

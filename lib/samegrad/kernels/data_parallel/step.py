@@ -13,6 +13,7 @@ from samegrad.kernels._common.exchange import Verdict, digest, one_verdict
 from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.ownership import Owners, communicates, fingerprints
 from samegrad.kernels._common.torch_internals import fsdp2_parameters
+from samegrad.kernels._common.wire import announcing
 from samegrad.kernels._safety.transaction import Transaction
 from samegrad.kernels.data_parallel.core import give_zeros_to_partly_used, reduce_gradients
 from samegrad.kernels.data_parallel.overlap import Average
@@ -30,7 +31,7 @@ class ReplicatedStep(Transaction):
         self.group, self.average = group, Average([], group)  # all ranks must give it the same tensors in one order
         self.is_shared: dict[torch.Tensor, bool] = {}  # for each input; the others are this rank's own data
         self.taken_from_ddp: set[torch.Tensor] = set()
-        self.has_other_collectives = False  # in its forwards and backwards, besides those of its modules' wrappers
+        self.has_collectives = False  # in its forwards and backwards
         self.while_running = contextlib.ExitStack()  # closed after the last backward
         self._refusal: Exception | None = None
         super().__init__(modules, devices)
@@ -42,18 +43,23 @@ class ReplicatedStep(Transaction):
             tensor.grad = gradient  # it may have moved into a bucket
         super().__exit__(raised)
 
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        super().add(modules := list(modules))
+        if communicates(modules):
+            self.has_collectives = True
+            self.while_running.enter_context(announcing(self.group))
+
     def refuse(self, error: Exception) -> None:
         """Raise at the next verdict. Other ranks may be waiting in a later forward's collectives until then."""
         self._refusal = self._refusal or error
 
     @contextlib.contextmanager
-    def deferring_errors(self, running: Iterable[nn.Module] | None = None) -> Iterator[None]:
-        """An error ends the block and reaches all ranks, unless they are inside the `running` modules' collectives."""
+    def deferring_errors(self) -> Iterator[None]:
+        """An error ends the block, and reaches all ranks at the next verdict."""
         try:
             yield
         except Exception as error:
-            is_blocked = self.has_other_collectives or communicates(self.modules if running is None else running)
-            if is_blocked or size_of(self.group) == 1:
+            if size_of(self.group) == 1:
                 raise
             # The others may be in a collective of the user's own, and the verdict that meets it may end this process.
             logging.getLogger(__name__).warning("This rank's step has failed with %r. It will tell the others.", error)
@@ -70,12 +76,15 @@ class ReplicatedStep(Transaction):
         """`model` holds the FSDP2 units that the backward from `outputs` passes through."""
         give_zeros_to_partly_used(model, self.watch(outputs), self.group)
         # Buckets leave at times that depend on the rank, so they must not get among other collectives.
-        if is_last and not self.has_other_collectives and not communicates(self.modules):
+        if is_last and not self.has_collectives:
             self.while_running.enter_context(self.average.sending_during(outputs))
 
     def finish(self) -> None:
         """Average the gradients, also those of the tensors that `average` does not have."""
         self.while_running.close()
+        if self.has_collectives:  # a rank that has failed must see the others through theirs, before any bucket leaves
+            with self.verdict():
+                pass
         try:  # as a rule there is nothing to tell, and the last bucket's flag takes the place of a verdict
             is_routine = bool(self.average.earlier) and self._refusal is None and not self._found_later()
         except Exception as error:

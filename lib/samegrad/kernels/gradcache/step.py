@@ -75,10 +75,14 @@ def gradcache_step(
         trials.require_independent_rows(towers, keep_bytes)
 
         # 2. Backpropagate through the loss alone. That caches its gradient in each embedding's `.grad`.
-        loss = _fill_caches(towers, caches, Watched(loss_fn, step.add), scaler, step)
-
-        # 3. Run each chunk again with a graph, and push its rows of the cached gradient through it.
+        loss, wanted = _checked_loss(towers, caches, Watched(loss_fn, step.add), step)
         with step.deferring_errors():
+            core.fill_caches(loss, scaler)
+            for embedding in wanted:  # all ranks run again what any has used, since its forward may be a collective
+                embedding.grad = torch.zeros_like(embedding) if embedding.grad is None else embedding.grad
+            loss = loss.detach()
+
+            # 3. Run each chunk again with a graph, and push its rows of the cached gradient through it.
             used = [pair for pair in zip(towers, caches) if any(each.grad is not None for each in pair[1].embeddings)]
             for tower, cache in reversed(used):
                 tower.backpropagate(cache, ends_the_step=tower is used[0][0])
@@ -129,11 +133,12 @@ def _one_for_each_input(encoders: Any, inputs: object, chunk_size: Any) -> tuple
     return each_encoder, sizes
 
 
-def _fill_caches(
-    towers: list[Tower], caches: list[core.Cache], loss_fn: Watched, scaler: GradScaler | None, step: WrappedStep
-) -> torch.Tensor:
+def _checked_loss(
+    towers: list[Tower], caches: list[core.Cache], loss_fn: Watched, step: WrappedStep
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The loss, and the embeddings that it uses on any rank."""
     stored = {each: place for each, place in stored_tensors(step.modules).items() if each not in step.stored_earlier}
-    with step.deferring_errors(loss_fn.modules), contextlib.ExitStack() as undo:
+    with step.deferring_errors(), contextlib.ExitStack() as undo:
         for constant in (each for each in stored if not each.requires_grad):  # so that the loss's graph shows its use
             undo.callback(constant.requires_grad_().requires_grad_, False)
         loss = loss_fn(*(tower.for_the_loss(cache.embeddings) for tower, cache in zip(towers, caches)))
@@ -155,9 +160,4 @@ def _fill_caches(
         step.watch([loss], ignoring=embeddings)
         if size_of(step.group) > 1:
             step.propose_average(verdict)
-    core.fill_caches(loss, scaler)
-    # What only some ranks' losses use is run again on all, because its forward may be a collective.
-    for embedding, on_ranks in zip(embeddings, used):
-        if embedding.grad is None and any(on_ranks):
-            embedding.grad = torch.zeros_like(embedding)
-    return loss.detach()
+    return loss, [embedding for embedding, on_ranks in zip(embeddings, used) if any(on_ranks)]

@@ -145,6 +145,7 @@ def ignores_padding(tower: Tower, padded: PaddedBatch | None, known: Sequence[bo
     chunks, (_, (two_rows,)) = max(tower.chunk_counts), with_and_without(0, 2)
     if not isinstance(tower.encoder.function, nn.Module):  # it may call modules that we cannot see until it has run
         with Trial([], tower.devices, keep_autocast=True) as probe, tower.encoder.listening(probe.add), torch.no_grad():
+            probe.keep_together(group)
             probe.run(encode, tower.encoder, two_rows)
         known = exchange(may_trim(tower, trim), group)
     passed = False not in known
@@ -162,6 +163,8 @@ def _on_trial(tower: Tower, check: Callable[..., None], *arguments: Any) -> Tria
     for keep_autocast in (False, True) if is_cast and not communicates(tower.encoder.modules) else (True,):
         trial = Trial(tower.encoder.modules, tower.devices, keep_autocast=keep_autocast)
         with trial, tower.encoder.listening(trial.add):
+            if communicates(tower.encoder.modules):
+                trial.keep_together(tower.step.group)
             check(trial, tower, *arguments)
         if trial.finding.outcome != Outcome.COULD_NOT_TRY:
             break
@@ -172,6 +175,8 @@ def _compare(
     trial: Trial, tower: Tower, whole: Batch, parts: Sequence[Batch], with_graph: bool = False, is_sorted: bool = False
 ) -> None:
     """Hold the parts' outputs, gradients and buffers against the whole's. All forwards run, whatever they show."""
+    if with_graph and any(is_a(each, FSDP1, COMPOSABLE_DDP) for each in tower.encoder.modules):
+        return trial.report(Outcome.COULD_NOT_TRY, "Under this wrapper, a trial's backward would leave traces.")
     run = functools.partial(trial.run, _run, trial, tower, with_graph)
     expected, first = run(whole), run(parts[0])
     found = [each for each in (first, *(run(part, first) for part in parts[1:])) if each is not None]
@@ -204,7 +209,8 @@ def _compare_despite_noise(trial: Trial, tower: Tower, whole: Batch, parts: Sequ
         return value[[*range(kept), *[0] * (count - kept)]] if has_rows else value
 
     other = pytree.tree_map(replace_later_rows, whole)
-    expected, found = (trial.run(_run, trial, tower, with_graph, each) for each in (whole, other))
+    has_graph = with_graph and not communicates(tower.encoder.modules)
+    expected, found = (trial.run(_run, trial, tower, has_graph, each) for each in (whole, other))
     for one, two in zip(found.outputs, expected.outputs) if found and expected else ():
         trial.expect_close(one[:kept][None], two[:kept][None], trial.tolerance.other_shapes, _MIXES_ROWS)
     # That does not show whether a row depends on its place, or on the batch's size. Eval mode may have no noise.
@@ -224,8 +230,6 @@ class _Run(NamedTuple):
 def _run(trial: Trial, tower: Tower, with_graph: bool, rows: Batch, after: _Run | None = None) -> _Run:
     """Run the encoder on rows, which in the whole may stand `after` those of another run."""
     modules = tower.encoder.modules
-    if with_graph and any(is_a(each, FSDP1, COMPOSABLE_DDP) for each in modules):
-        raise NotImplementedError("Under this wrapper, a trial's backward would leave traces.")
     with torch.set_grad_enabled(with_graph):
         tensors, _ = encode(tower.encoder, rows)
     outputs, upstream = [], []
@@ -236,10 +240,5 @@ def _run(trial: Trial, tower: Tower, with_graph: bool, rows: Batch, after: _Run 
             upstream.append((places.double() + 1).square().sin().view(tensor.shape).to(tensor))
     if communicates(modules) and has_reentrant_checkpoint(*outputs):
         raise NotImplementedError("With reentrant checkpoints, a trial's backward would leave traces.")
-    try:
-        gradients = sketch_gradients(outputs, upstream) if outputs else {}
-    except Exception as error:
-        if communicates(modules):  # after a backward that failed, FSDP would reduce no later one
-            tower.step.refuse(error)
-        raise
+    gradients = sketch_gradients(outputs, upstream) if outputs else {}
     return _Run([tensor.detach() for tensor in tensors], gradients, writes_to(trial.state.changed()))

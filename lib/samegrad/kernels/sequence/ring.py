@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from samegrad.kernels._common.autocast import as_autocast_would, outside_autocast
-from samegrad.kernels._common.groups import Group, rank_in
+from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels._common.torch_internals import uncompiled
+from samegrad.kernels._common.wire import announce
 from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call
 from samegrad.kernels.sequence.blockwise import Blockwise
 from samegrad.kernels.sequence.ring_layout import RingLayout
@@ -88,6 +89,17 @@ def fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> Any
     return None
 
 
+def pass_on(outgoing: torch.Tensor, incoming: torch.Tensor, group: Group) -> list[Any]:
+    """Start to send to the next rank, and to receive from the previous one."""
+    announce(group, f"{__name__}:pass_on", (outgoing, incoming, group), {})
+    transfers = [
+        dist.P2POp(operation, each, group=group, group_peer=(rank_in(group) + step) % size_of(group))
+        for operation, each, step in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
+        if each.numel() > 0  # both ends know which shards are empty
+    ]
+    return dist.batch_isend_irecv(transfers) if transfers else []
+
+
 class _Ring:
     """Passes tensors to the next rank. Each has as many tokens as the shard of the rank that owns it."""
 
@@ -99,17 +111,12 @@ class _Ring:
         shape = list(tensor.shape)
         shape[TOKENS] = self.shard_sizes[(owner - 1) % self.size]
         incoming = tensor.new_empty(shape)
-        transfers = [
-            dist.P2POp(operation, each, group=self.group, group_peer=(self.rank + step) % self.size)
-            for operation, each, step in ((dist.isend, tensor, 1), (dist.irecv, incoming, -1))
-            if each.numel() > 0  # both ends know which shards are empty
-        ]
-        requests = dist.batch_isend_irecv(transfers) if transfers else []
+        requests, kept_alive = pass_on(tensor, incoming, self.group), [tensor]
 
         def wait() -> torch.Tensor:
             for request in requests:
                 request.wait()
-            transfers.clear()  # this has kept the outgoing tensor alive
+            kept_alive.clear()
             return incoming
 
         return wait

@@ -13,6 +13,7 @@ from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, all_reduce, ranks_of, size_of
 from samegrad.kernels._common.ownership import Owners
+from samegrad.kernels._common.wire import announcing
 from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.data_parallel.step import ReplicatedStep
 from samegrad.kernels.sequence.hf_attention import forward_shard, transformers_model_in
@@ -102,7 +103,7 @@ def sft_step(
 
     weight, losses = size_of(None) / max(sum(targets), 1), []  # the average will divide by the number of ranks
     with ReplicatedStep(None, model.modules(), [device]) as step:
-        step.has_other_collectives = size_of(sp_group) > 1
+        step.has_collectives |= size_of(sp_group) > 1
         step.average = Average(replicated, None)
         # DDP is kept from reducing, because it would wait in vain for a parameter that the last microbatch does not
         # use. With a static graph its first backward ignores no_sync, so then it is passed by.
@@ -110,7 +111,7 @@ def sft_step(
         for module in callee.modules():
             if isinstance(module, DistributedDataParallel):
                 step.while_running.enter_context(module.no_sync())
-        with step.deferring_errors():
+        with step.deferring_errors(), one_verdict(sp_group), announcing(sp_group):
             for shard in shards:
                 logits = precise(forward_shard(callee, shard, sp_group)[0])  # (tokens, vocabulary)
                 loss = F.cross_entropy(logits, shard.targets[0], reduction="sum") * weight  # of no targets 0, not NaN

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common.autocast import autocast_dtype
 from samegrad.kernels._common.exchange import Verdict, one_verdict
-from samegrad.kernels._common.groups import size_of
-from samegrad.kernels._common.ownership import Owners
+from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.ownership import Owners, communicates
 from samegrad.kernels._common.torch_internals import FSDP1, FSDP2, BatchNorm, is_a
 from samegrad.kernels._safety.closeness import tolerance
 from samegrad.kernels._safety.trial import Outcome, Trial, mode_of, remembered
@@ -64,7 +64,7 @@ def expect_ready(call: Verdict, model: nn.Module, owners: Owners, streams: list[
         original = core.config._attn_implementation
         try:
             with one_verdict(call.group):
-                _switch_and_try(model, core, streams[0].input_ids.device, has_fsdp, with_loss)
+                _switch_and_try(model, core, streams[0].input_ids.device, call.group, with_loss)
         except BaseException:
             core.set_attn_implementation(original)
             raise
@@ -90,7 +90,7 @@ def _require_known_tokens(core: Any, stream: Packed, has_fsdp: bool, with_target
 
 
 @torch.no_grad()
-def _switch_and_try(model: nn.Module, core: Any, device: torch.device, has_fsdp: bool, with_loss: bool) -> None:
+def _switch_and_try(model: nn.Module, core: Any, device: torch.device, group: Group, with_loss: bool) -> None:
     """Raise a NotImplementedError unless each packed document gets the logits of the model's own forward.
 
     `core` is the transformers model inside `model`. `with_loss`, its own loss must also be the plain cross-entropy.
@@ -103,10 +103,11 @@ def _switch_and_try(model: nn.Module, core: Any, device: torch.device, has_fsdp:
     findings = []
     for tokens in torch.randint(low, high, (_ATTEMPTS, 1, _TOKENS), generator=generator, device="cpu").to(device):
         with Trial(model.modules(), [device]) as trial:
+            trial.keep_together(group)
             trial.wake_weights()
             _compare(trial, bare, core, tokens, with_loss)
-        findings.append(trial.finding)
-        if trial.finding.outcome == Outcome.SAME and not has_fsdp:  # under FSDP, all ranks must go on alike
+        findings.append(trial.verdict(group))
+        if findings[-1].outcome == Outcome.SAME and not communicates(model.modules()):  # FSDP may span other ranks
             break
     if all(finding.outcome != Outcome.SAME for finding in findings):
         raise unsupported(core, findings[0].cause)
@@ -146,7 +147,7 @@ def _compare(trial: Trial, model: nn.Module, core: Any, tokens: torch.Tensor, wi
         result = trial.run(function, *arguments)
         if isinstance(trial.error, NotImplementedError | torch.OutOfMemoryError):
             raise trial.error
-        if trial.error is not None:  # the same on every rank, since they all run the same tokens
+        if trial.error is not None:
             raise unsupported(core, f"a forward that fails on {_TOKENS} tokens ({trial.error!r})") from trial.error
         return result
 
