@@ -36,7 +36,7 @@ compat-lessons: $(COLAB)/.installed
 		tests/notebook/test_notebook.py::test_completion_of_the_workers_names notebooks/00_*.ipynb
 
 compat-stand-ins: install
-	$(BIN)/pytest --rehearsal tests/rehearsal tests/guard
+	$(BIN)/pytest --rehearsal tests/rehearsal tests/guard tests/kernels/test_failing_rank.py
 	$(BIN)/pytest tests/gpu -m compat
 
 lint: install

@@ -27,8 +27,6 @@ _FRAME, _HEADER = 512, 8  # bytes; the header has a record's length, or 0 for an
 _COLLECTIVES = "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all_single reduce_scatter"
 _COLLECTIVES += " reduce_scatter_single reduce_scatter_tensor"
 _listening: dict[Group, list[Any]] = {}  # the groups that hear announcements, outermost first, with those under way
-_originals: dict[str, Callable[..., Any]] = {}
-_this_thread = threading.local()
 
 
 class Announced(RuntimeError):
@@ -57,7 +55,7 @@ def gather_bytes(data: bytes, group: Group, async_op: bool = False) -> list[byte
 def _start_gather(own: bytes, length: int, group: Group, async_op: bool) -> tuple[torch.Tensor, Any]:
     mine = torch.frombuffer(bytearray(own[:length].ljust(length)), dtype=torch.uint8)
     everyone = mine.new_empty(size_of(group), length, device=device_of(group))
-    all_gather = _originals.get("all_gather", dist.all_gather)
+    all_gather = dist.distributed_c10d.all_gather  # under this name it is never announced
     return everyone, all_gather(list(everyone), mine.to(everyone.device, non_blocking=True), group, async_op)
 
 
@@ -69,25 +67,22 @@ def announcing(group: Group) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         if size_of(group) > 1 and (group := group or dist.group.WORLD) not in _listening:
-            if not _listening:
-                _this_thread.trains = True  # another may be saving a checkpoint
-                found = {name: getattr(dist, name) for name in _COLLECTIVES.split() if hasattr(dist, name)}
-                stack.enter_context(patch.dict(_originals, found))
-                for name in found:
-                    stack.enter_context(patch.object(dist, name, _announced(name)))
+            for name in () if _listening else vars(dist).keys() & _COLLECTIVES.split():
+                wrapper = _announced(name, getattr(dist, name), threading.current_thread())
+                stack.enter_context(patch.object(dist, name, wrapper))
             stack.enter_context(patch.dict(_listening, {group: []}))
             stack.callback(_wait_for, _listening[group])
         yield
 
 
-@functools.cache  # compiled code would be compiled again for another function
-def _announced(name: str) -> Callable[..., Any]:
+@functools.lru_cache  # compiled code would be compiled again for another function
+def _announced(name: str, original: Callable[..., Any], thread: threading.Thread) -> Callable[..., Any]:
     def collective(*args: Any, **kwargs: Any) -> Any:
-        if _listening and (getattr(_this_thread, "trains", False) or is_in_backward()):
+        if _listening and (threading.current_thread() is thread or is_in_backward()):  # another may save a checkpoint
             group = next(filter(_is_group, (*args, *kwargs.values())), dist.group.WORLD)
             listener = group if group in _listening else next(iter(_listening))
             announce(listener, f"torch.distributed:{name}", args, kwargs)
-        return _originals[name](*args, **kwargs)
+        return original(*args, **kwargs)
 
     return uncompiled(collective)
 
