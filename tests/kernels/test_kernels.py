@@ -13,10 +13,12 @@ import samegrad
 import steps
 from samegrad.kernels import (
     LogitScale,
+    MixtureOfExperts,
     all_reduce_gradients,
     contrastive_loss,
     gather_with_grad,
     global_mean,
+    reduce_moe_gradients,
     sum_over_ranks,
 )
 from samegrad.workloads import towers
@@ -185,6 +187,17 @@ def test_all_reduce_of_awkward_gradients(pool, op, bucket_bytes, calls):
     expected = {"all": [3, 3], "some": [2, 2], "strided": [0, 6, 12, 3, 9, 15], "sparse": [1, 1, 1], "double": [3]}
     assert pool.run(step) == [expected] * 3
     assert sum(event.op == "all_reduce" and event.rank == 0 for event in pool.trace().events) == calls
+
+
+def test_the_norm_of_a_large_gradient_is_exact(pool):
+    def norm():
+        torch.manual_seed(0)
+        model = nn.ModuleList([MixtureOfExperts(2, 2, 2), nn.ParameterList([torch.zeros(2500, 2000)])])
+        model[1][0].grad = torch.full_like(model[1][0], 0.3)
+        found = reduce_moe_gradients(model, max_norm=math.inf)
+        return float(found / model[1][0].grad[0, 0].double())
+
+    assert pool.run(norm) == pytest.approx([math.sqrt(2500 * 2000)] * 3, rel=1e-9)
 
 
 def test_the_logit_scale_is_clamped_after_the_step_and_can_come_back():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from samegrad.kernels._common.blocks import blocks
 from samegrad.kernels._common.exchange import exchange
 from samegrad.kernels._common.groups import Group, all_reduce, is_sharded, local, size_of
 from samegrad.kernels._common.torch_internals import fsdp2_parameters
@@ -90,11 +91,12 @@ def give_zeros_to_partly_used(model: nn.Module, used: Container[torch.Tensor], g
 
 
 @torch.no_grad()
-def total_norm(copies: Mapping[Any, int], device: torch.device | None, at_least: torch.dtype) -> torch.Tensor:
+def total_norm(copies: Mapping[Any, int], device: torch.device | None) -> torch.Tensor:
     """The L2 norm of all ranks' gradients. Each number of a parameter has `copies`, of which each adds its share."""
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for parameter in (each for each in copies if each.grad is not None):
         values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else local(parameter.grad)
-        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, at_least))
-        squares += norm.double().square() / copies[parameter]
+        for block in blocks(values, 1 << 22):  # a long sum needs float64, and a whole gradient may not fit in that
+            norm = torch.linalg.vector_norm(block, dtype=torch.promote_types(block.dtype, torch.float64))
+            squares += norm.square() / copies[parameter]
     return all_reduce(squares, None).sqrt()
