@@ -98,4 +98,4 @@ def _norm(parameters: list[Any]) -> torch.Tensor:
     for parameter in filter(is_sharded, parameters):
         for size, placement in zip(parameter.device_mesh.shape, parameter.placements):
             copies[parameter] //= 1 if placement.is_replicate() else size
-    return total_norm(copies, parameters[0].device if parameters else None, at_least=torch.float32)
+    return total_norm(copies, parameters[0].device if parameters else None)

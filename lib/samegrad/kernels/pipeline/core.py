@@ -197,4 +197,4 @@ class PipelineCore:
         ties = {each: len(names) for names in self._tied for each in self._own_copies(names).values()}
         replicas = 1 if self._is_sharded else self.dp.size()
         copies = {each: replicas * ties.get(each, 1) for each in self.parameters()}
-        return total_norm(copies, self.device, at_least=torch.float64)
+        return total_norm(copies, self.device)
