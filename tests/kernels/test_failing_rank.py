@@ -137,3 +137,26 @@ def test_a_rank_that_skips_the_last_units_is_refused(sized_pool):
 
     sized_pool.guard = False
     sized_pool.run(train)
+
+
+@pytest.mark.parametrize(("odd_call", "message"), [(1, "cannot be joined"), (3, "differs in its shape")])
+def test_an_output_of_another_shape_on_one_rank_is_refused_on_all(sized_pool, odd_call, message):
+    def train():
+        def narrow(_, __, output):
+            is_odd = next(calls) == odd_call and dist.get_rank() == 1
+            return output[:, :2].clone() if is_odd else output
+
+        torch.manual_seed(0)
+        layers, rows = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(6, 4)
+        calls = itertools.count(odd_call + 1)
+        layers.register_forward_hook(narrow)
+        model = matrix.wrap(layers, "fsdp2", inner=list(layers))
+        gradcache_step(model, [rows], torch.sum, 2)  # this one has the trial
+        once, calls = copy.deepcopy(matrix.whole_gradients(model)), itertools.count()
+        with pytest.raises(ValueError, match=message):
+            gradcache_step(model, [rows], torch.sum, 2)
+        gradcache_step(model, [rows], torch.sum, 2)
+        torch.testing.assert_close(matrix.whole_gradients(model), {name: 2 * each for name, each in once.items()})
+
+    sized_pool.guard = False
+    sized_pool.run(train)

@@ -12,10 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import samegrad
 import steps
-from samegrad.kernels import contrastive_loss, gradcache_step
+from samegrad.kernels import contrastive_loss, gradcache_step, plan_chunks
 from samegrad.kernels._common.random_state import RandomState
 from samegrad.kernels.gradcache import core
-from samegrad.kernels.gradcache.chunking import split_batch
 from samegrad.workloads import towers
 from samegrad.workloads.memory import peak_saved_bytes
 from steps import assert_exact, mine
@@ -159,7 +158,7 @@ def test_the_core_alone(seed):
         core.embed(lambda encoder=encoder, chunk=chunk: [encoder(chunk)] for chunk in each)
         for encoder, each in zip((model.query, model.doc), chunks)
     ]
-    core.fill_caches(towers.whole_batch_loss(*(cache.embeddings[0] for cache in caches), model.log_scale.exp()))
+    core.fill_caches(towers.whole_batch_loss(*(core.join(cache)[0] for cache in caches), model.log_scale.exp()))
     for cache in caches:
         core.backpropagate(cache)
     after = torch.get_rng_state()
@@ -182,7 +181,7 @@ def test_ragged_patches_follow_their_rows():
             "image_grid_thw": torch.tensor([grid for row in images for grid in row]),
             "use_cache": False,
         }
-        for chunk in split_batch(batch, plan.randint(1, 6)):
+        for _, chunk in plan_chunks(batch, plan.randint(1, 6)):
             rows = chunk["input_ids"][:, 0].tolist()
             assert list(chunk.get("pixel_values", [])) == [row for row in rows for _ in range(patches[row])]
             assert [tuple(g.tolist()) for g in chunk.get("image_grid_thw", [])] == [g for r in rows for g in images[r]]

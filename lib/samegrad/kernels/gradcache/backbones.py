@@ -62,7 +62,7 @@ class StandIns:
             for backbone in self._examples:
                 stand_in = functools.partial(self._forward, backbone, backbone.forward, chunk["attention_mask"] != 0)
                 stack.enter_context(patch.object(backbone, "forward", functools.wraps(backbone.forward)(stand_in)))
-            return encode(self._encoder, chunk)[0]
+            return encode(self._encoder, chunk, self._trial.add)[0]
 
     def _forward(self, backbone: nn.Module, forward: Callable, real: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if self._examples[backbone] is None:

@@ -6,7 +6,6 @@ padding.
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ _FOLLOW_THE_MASK = {
     "token_type_ids",
 }
 Batch = torch.Tensor | Mapping[str, Any]
+Rows = slice | torch.Tensor  # a tensor of indices, only where the batch is trimmed
 
 # Qwen-VL style inputs: patches, the (time, height, width) grid of each image, its mm_token_type_ids value, extras.
 _MEDIA = (
@@ -54,55 +54,89 @@ def plan_chunks(batch: Batch, chunk_size: int, *, trim: bool = True) -> list[Chu
     Raises:
         ValueError: If `chunk_size` is not a positive whole number, or the batch's inputs differ in their rows.
     """
-    chunks = split_batch(batch, chunk_size)
-    if trim and (padded := PaddedBatch.of(batch, chunk_size)):
-        return [Chunk(rows, padded.take(rows)) for rows in padded.chunks]
-    return [Chunk(rows, chunk) for rows, chunk in zip(torch.arange(count_rows(batch)).split(chunk_size), chunks)]
+    plan = Plan(batch, chunk_size, trim)
+    places = torch.arange(plan.count)
+    return [Chunk(places[rows], plan.take(rows)) for rows in plan.chunks]
 
 
-@dataclass
-class PaddedBatch:
-    """A batch that can be trimmed, and the columns that each of its rows needs."""
+class Plan:
+    """A batch, and the rows of each of its chunks. Sorted rows are a copy, so a chunk is taken only when needed."""
 
-    batch: Mapping[str, Any]
-    starts: torch.Tensor  # [rows], on the CPU
-    stops: torch.Tensor
-    chunks: tuple[torch.Tensor, ...]  # the rows of each
-
-    @classmethod
-    def of(cls, batch: Batch, chunk_size: int) -> "PaddedBatch | None":
-        """None if there is nothing to gain, or an input that cannot safely be reordered or cut."""
-        if not isinstance(batch, Mapping) or not isinstance(mask := batch.get("attention_mask"), torch.Tensor):
-            return None
-        if mask.ndim != 2 or not mask.numel() or len(mask) != count_rows(batch):
-            return None
-        width = mask.shape[1]
-        if not all(_allows_trimming(name, value, width) for name, value in batch.items()):
-            return None
-        real = (mask != 0).cpu().int()
-        stops = width - real.flip(1).argmax(dim=1)
-        starts = real.argmax(dim=1) if batch.get("position_ids") is not None else torch.zeros_like(stops)
+    def __init__(self, batch: Batch, chunk_size: int, trim: bool = False) -> None:
+        if not isinstance(chunk_size, int) or chunk_size < 1:
+            raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
+        self.batch, self.chunk_size, self.count = batch, chunk_size, count_rows(batch)
+        if any(tensor.grad_fn is not None for tensor in tensors_of(batch)):
+            raise ValueError("An input is itself the result of a trainable computation. Move that into the encoder.")
+        self._ragged = _ragged_starts(batch, self.count) if isinstance(batch, Mapping) else {}
+        self.columns = _needed_columns(batch, self.count) if trim else None  # None unless it is trimmed
+        self.take(slice(0, 0), trim=False)  # raises if an input cannot be split
+        cuts = [*range(0, self.count, chunk_size), self.count]
+        self.chunks: Sequence[Rows] = [slice(start, stop) for start, stop in pairwise(cuts)]
+        self.order: torch.Tensor | None = None  # the rows of all chunks, if they are sorted
         # A single chunk gains nothing by sorting, and its encoder may rightly depend on the order of the rows.
-        order = ((stops - starts) * (len(real) > chunk_size)).argsort(stable=True)
-        return cls(batch, starts, stops, order.split(chunk_size)) if (stops - starts < width).any() else None
+        if self.columns is not None and self.count > chunk_size:
+            self.order = _shortest_first(self.columns)
+            self.chunks = self.order.split(chunk_size)
 
-    def shortest(self, rows: torch.Tensor, count: int | None) -> torch.Tensor:
-        return rows[(self.stops - self.starts)[rows].argsort(stable=True)[:count]]
+    def shortest(self, count: int) -> Rows:
+        """A sample of at most one chunk, which has the most padding to lose."""
+        rows = slice(0, min(count, self.chunk_size, self.count))
+        return rows if self.columns is None else _shortest_first(self.columns)[rows]
 
-    def take(self, rows: torch.Tensor, trim: bool = True) -> dict[str, Any]:
-        """These rows, by default without the columns that are padding in all of them."""
-        columns = slice(int(self.starts[rows].min()), int(self.stops[rows].max())) if trim else slice(None)
-        chunk = dict(self.batch)
+    def take(self, rows: Rows, trim: bool = True) -> Batch:
+        """These rows of the batch. In a trimmed one, by default without the columns that are padding in all of them."""
+        if isinstance(self.batch, torch.Tensor):
+            return self.batch[rows]
+        chunk = {}
         for name, value in self.batch.items():
-            if isinstance(value, torch.Tensor) and value.ndim > 0:
-                value = value[:, columns] if name in _FOLLOW_THE_MASK else value
-                chunk[name] = value[rows] if len(value) == len(self.starts) else value
+            if trim and self.columns is not None and name in _FOLLOW_THE_MASK and torch.is_tensor(value):
+                value = value[:, int(self.columns[rows].min()) : int(self.columns[rows].max())]
+            starts = self._ragged.get(name)
+            if starts is None or not isinstance(rows, slice):
+                chunk[name] = self._take_from(name, value, rows)
+            elif starts[rows.start] < starts[rows.stop]:  # a chunk without images must not get empty ones
+                chunk[name] = value[starts[rows.start] : starts[rows.stop]]
         return chunk
+
+    def _take_from(self, name: str, value: Any, rows: Rows) -> Any:
+        """Values without rows (flags, scalars, a row meant for all) go to every chunk."""
+        if _is_nested(value):
+            if isinstance(value, Mapping):
+                return {key: self._take_from(f"{name}.{key}", entry, rows) for key, entry in value.items()}
+            entries = [self._take_from(f"{name}.{index}", entry, rows) for index, entry in enumerate(value)]
+            return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
+        if name == "position_ids" and getattr(value, "ndim", 0) == 3 and value.shape[1] == self.count:
+            return value[:, rows]  # (time, height, width) come first
+        if _has_rows(value) and len(value) == self.count:
+            return value[rows]
+        if not _has_rows(value) or len(value) == 1:
+            return value
+        raise ValueError(f"Cannot split {name!r}: it has {len(value)} rows, and the batch has {self.count}.")
+
+
+def _shortest_first(columns: torch.Tensor) -> torch.Tensor:
+    return (columns[:, 1] - columns[:, 0]).argsort(stable=True)
+
+
+def _needed_columns(batch: Batch, rows: int) -> torch.Tensor | None:
+    """Each row's (start, stop), on the CPU. None if there is nothing to gain, or an input cannot safely be trimmed."""
+    if not isinstance(batch, Mapping) or not isinstance(mask := batch.get("attention_mask"), torch.Tensor):
+        return None
+    if mask.ndim != 2 or not mask.numel() or len(mask) != rows:
+        return None
+    width = mask.shape[1]
+    if not all(_allows_trimming(name, value, width) for name, value in batch.items()):
+        return None
+    real = (mask != 0).cpu().int()
+    stops = width - real.flip(1).argmax(dim=1)
+    starts = real.argmax(dim=1) if batch.get("position_ids") is not None else torch.zeros_like(stops)
+    return torch.stack([starts, stops], dim=1) if (stops - starts < width).any() else None
 
 
 def _allows_trimming(name: str, value: object, width: int) -> bool:
     if not isinstance(value, torch.Tensor):
-        return not isinstance(value, list) and not is_nested(value) and getattr(value, "ndim", 0) == 0
+        return not _has_rows(value) and not _is_nested(value)
     if name in _FOLLOW_THE_MASK:
         return value.ndim == (3 if name == "inputs_embeds" else 2) and value.shape[1] == width
     return "grid" not in name and width not in value.shape[1:]
@@ -117,52 +151,16 @@ def count_rows(batch: Batch) -> int:
     if "input_ids" in batch:
         return len(batch["input_ids"])
     flat = {patches for patches, grid, *_ in _MEDIA if batch.get(grid) is not None}
-    entries = [entry for name, value in batch.items() if name not in flat for entry in _entries(value)]
-    lengths = [len(entry) for entry in entries if _has_rows(entry)]
+    lengths = [length for name, value in batch.items() if name not in flat for length in _lengths(value)]
     if not lengths:
         raise ValueError(f"None of the inputs {list(batch)} has rows to split.")
     return next((length for length in lengths if length != 1), 1)
 
 
-def split_batch(batch: Batch, chunk_size: int) -> list[Batch]:
-    """Consecutive chunks of at most `chunk_size` rows. Their tensors are views of the batch's."""
-    if not isinstance(chunk_size, int) or chunk_size < 1:
-        raise ValueError(f"chunk_size must be a positive whole number, not {chunk_size!r}.")
-    rows = count_rows(batch)
-    if any(tensor.grad_fn is not None for tensor in tensors_of(batch)):
-        raise ValueError("An input is itself the result of a trainable computation. Move that into the encoder.")
-    return slice_rows(batch, list(pairwise([*range(0, rows, chunk_size), rows])))
-
-
-def slice_rows(batch: Batch, bounds: Sequence[tuple[int, int]]) -> list[Batch]:
-    """A chunk for each (start, stop). Values without rows (flags, scalars, a row meant for all) go to every chunk."""
-    if isinstance(batch, torch.Tensor):
-        return [batch[start:stop] for start, stop in bounds]
-    rows = count_rows(batch)
-    starts = _ragged_starts(batch, rows)
-    chunks: list[dict[str, Any]] = [{} for _ in bounds]
-    for name, value in batch.items():
-        for chunk, (start, stop) in zip(chunks, bounds):
-            if name not in starts:
-                chunk[name] = _slice_value(name, value, slice(start, stop), rows)
-            elif starts[name][start] < starts[name][stop]:  # a chunk without images must not get empty ones
-                chunk[name] = value[starts[name][start] : starts[name][stop]]
-    return list(chunks)
-
-
-def _slice_value(name: str, value: Any, span: slice, rows: int) -> Any:
-    if is_nested(value):
-        if isinstance(value, Mapping):
-            return {key: _slice_value(f"{name}.{key}", entry, span, rows) for key, entry in value.items()}
-        entries = [_slice_value(f"{name}.{index}", entry, span, rows) for index, entry in enumerate(value)]
-        return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
-    if name == "position_ids" and getattr(value, "ndim", 0) == 3 and value.shape[1] == rows:
-        return value[:, span]  # (time, height, width) come first
-    if _has_rows(value) and len(value) == rows:
-        return value[span]
-    if not _has_rows(value) or len(value) == 1:
-        return value
-    raise ValueError(f"Cannot split {name!r}: it has {len(value)} rows, and the batch has {rows}.")
+def _lengths(value: Any) -> list[int]:
+    if not _is_nested(value):
+        return [len(value)] if _has_rows(value) else []
+    return [length for each in (value.values() if isinstance(value, Mapping) else value) for length in _lengths(each)]
 
 
 def tensors_of(batch: Any) -> list[torch.Tensor]:
@@ -172,30 +170,20 @@ def tensors_of(batch: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
-def copy_of(chunk: Batch) -> Any:
+def copy_of(chunk: Batch, device: torch.device | str | None = None) -> Any:
     """A chunk that an encoder may write to, without changing the user's batch or what a second forward gets."""
 
     def copy_value(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.clone()
+            return value.to(device, copy=True)
         return copy.copy(value) if _has_rows(value) else value  # a NumPy array
 
     return pytree.tree_map(copy_value, chunk)
 
 
-def moved(chunk: Batch, device: torch.device | str) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), chunk)
-
-
-def is_nested(value: object) -> bool:
+def _is_nested(value: object) -> bool:
     """Whether the value is a mapping or a tuple of further inputs, such as a second tokenizer's output."""
     return isinstance(value, Mapping | tuple) and bool(tensors_of(value))
-
-
-def _entries(value: Any) -> list[Any]:
-    if not is_nested(value):
-        return [value]
-    return [entry for each in (value.values() if isinstance(value, Mapping) else value) for entry in _entries(each)]
 
 
 def _has_rows(value: object) -> bool:

@@ -8,10 +8,10 @@ through the rows' embeddings f(s_i), and by the chain rule
 
 Given the u_i, which the paper calls the representation gradient cache, that *is* a sum over rows. So a step is:
 
-    caches = [embed(chunks) for chunks in inputs]                # 1. every f(s_i), without a graph
-    fill_caches(loss_fn(*(c.embeddings for c in caches)))        # 2. every u_i, from the loss's graph alone
+    caches = [embed(forwards) for forwards in inputs]    # 1. every f(s_i), without a graph
+    fill_caches(loss_fn(*map(join, caches)))             # 2. every u_i, from the loss's graph alone
     for cache in reversed(caches):
-        backpropagate(cache)                                     # 3. the sum, one chunk's graph at a time
+        backpropagate(cache)                             # 3. the sum, one chunk's graph at a time
 
 It pays when the whole batch's activations do not fit in memory, and it costs one more forward. It is exact if a row's
 embedding depends on no other row, and a chunk's second forward repeats its first. This file trusts both.
@@ -28,46 +28,37 @@ from samegrad.kernels._common.random_state import RandomState
 
 # Runs an encoder on one chunk. An encoder may give several tensors, each of shape (the chunk's rows, ...).
 Forward = Callable[[], list[torch.Tensor]]
-# Sees the tensors that a backward is about to start from, each beside the values that it had in the first pass.
-Observer = Callable[[list[torch.Tensor], list[torch.Tensor]], None]
+# Sees the tensors that a backward is about to start from, and the values that they had in the first pass.
+Observer = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
 
 
 @dataclass
-class Replay:
-    """What it takes to run one chunk again."""
+class Cached:
+    """One chunk between the two passes."""
 
     forward: Forward
     random_state: RandomState  # from before its first forward, so that dropout draws the same masks
-    rows: list[slice]  # its place in each of the embeddings
-
-
-@dataclass
-class Cache:
-    """One input's embeddings. They are leaves, so the loss's backward ends in their `.grad`, which is the cache."""
-
-    embeddings: list[torch.Tensor]  # each (all rows, ...)
-    replays: list[Replay]
+    embeddings: list[torch.Tensor]  # they are leaves, so the loss's backward ends in their `.grad`, which is the cache
 
 
 @without_weight_cache()
-def embed(chunks: Iterable[Forward], devices: Iterable[torch.device] = ()) -> Cache:
+def embed(forwards: Iterable[Forward], devices: Iterable[torch.device] = ()) -> list[Cached]:
     """Phase 1: run every chunk without a graph, and keep only its output. `devices` are where it draws numbers."""
-    outputs: list[list[torch.Tensor]] = []
-    replays: list[Replay] = []
-    for forward in chunks:
+    cache = []
+    for forward in forwards:
         random_state = RandomState(devices)
         with torch.no_grad():
             # Cloned, because a view such as hidden[:, 0] would keep the whole hidden state alive.
-            output = [tensor.clone() for tensor in forward()]
-        starts = [rows.stop for rows in replays[-1].rows] if replays else [0] * len(output)
-        rows = [slice(start, start + len(tensor)) for start, tensor in zip(starts, output)]
-        outputs.append(output)
-        replays.append(Replay(forward, random_state, rows))
+            embeddings = [tensor.clone() for tensor in forward()]
+        for embedding in embeddings:
+            embedding.requires_grad_(embedding.is_floating_point() or embedding.is_complex())
+        cache.append(Cached(forward, random_state, embeddings))
+    return cache
 
-    embeddings = [torch.cat(parts) for parts in zip(*outputs)]
-    for embedding in embeddings:
-        embedding.requires_grad_(embedding.is_floating_point() or embedding.is_complex())
-    return Cache(embeddings, replays)
+
+def join(cache: list[Cached]) -> list[torch.Tensor]:
+    """The embeddings of the whole batch, each (all rows, ...)."""
+    return [torch.cat(parts) for parts in zip(*(chunk.embeddings for chunk in cache))]
 
 
 def fill_caches(loss: torch.Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
@@ -77,33 +68,23 @@ def fill_caches(loss: torch.Tensor, scaler: torch.amp.GradScaler | None = None) 
 
 
 @without_weight_cache()
-def backpropagate(cache: Cache, devices: Iterable[torch.device] = (), observer: Observer | None = None) -> None:
-    """Phase 3: run each chunk again with a graph, and push its rows of the cache through that graph.
-
-    Like any backward, it goes from the last chunk to the first.
-    """
-    if all(embedding.grad is None for embedding in cache.embeddings):  # the loss did not use this input
-        return
+def backpropagate(cache: list[Cached], devices: Iterable[torch.device] = (), observer: Observer | None = None) -> None:
+    """Phase 3: from the last chunk to the first, run each again with a graph, and push its u_i through that graph."""
     after_first_pass = RandomState(devices)
-    for replay in reversed(cache.replays):
-        replay.random_state.restore()
-        _backpropagate_chunk(replay.forward(), replay.rows, cache.embeddings, observer)
+    for chunk in reversed(cache):
+        chunk.random_state.restore()
+        _backpropagate_chunk(chunk, observer)
     after_first_pass.restore()  # the next step must not draw the same numbers again
 
 
-def _backpropagate_chunk(
-    output: list[torch.Tensor], rows: list[slice], embeddings: Sequence[torch.Tensor], observer: Observer | None
-) -> None:
+def _backpropagate_chunk(chunk: Cached, observer: Observer | None) -> None:
     """The chunk's graph lives only as long as this call."""
-    tensors, first_values, gradients = [], [], []
-    for tensor, place, embedding in zip(output, rows, embeddings):
-        if tensor.requires_grad and embedding.grad is not None:
-            tensors.append(tensor)  # f(s_i), this time with a graph
-            first_values.append(embedding.detach()[place])
-            gradients.append(embedding.grad[place])  # u_i
-    if not tensors:
+    pairs = zip(chunk.forward(), chunk.embeddings)  # f(s_i), with a graph and as it was cached
+    used = [(output, cached) for output, cached in pairs if output.requires_grad and cached.grad is not None]
+    if not used:
         return
+    outputs, embeddings = zip(*used)
     if observer is not None:
-        observer(tensors, first_values)
-    with outside_autocast(tensors[0]):
-        torch.autograd.backward(tensors, gradients)  # adds this chunk's terms of the sum to each weight's .grad
+        observer(outputs, embeddings)
+    with outside_autocast(outputs[0]):  # this adds the chunk's terms of the sum to each weight's .grad
+        torch.autograd.backward(outputs, [embedding.grad for embedding in embeddings])

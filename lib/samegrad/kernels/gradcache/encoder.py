@@ -4,18 +4,21 @@ import contextlib
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
-from samegrad.kernels._common.torch_internals import is_a, pytree, unwrap
+from samegrad.kernels._common.graph import stored_tensors
+from samegrad.kernels._common.ownership import Owners
+from samegrad.kernels._common.torch_internals import delays_all_reduce, is_a, pytree, unwrap
+from samegrad.kernels.data_parallel.step import ReplicatedStep, is_trainable
 from samegrad.kernels.gradcache.chunking import Batch, copy_of
 
-Listener = Callable[[list[nn.Module]], None]
+Listener = Callable[[list[nn.Module]], None]  # gets a new module and its submodules, before its first forward
 
 _HOOK_KEY = -1  # torch numbers its own hooks from 0
 _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
@@ -23,40 +26,41 @@ _watching = threading.local()
 
 
 class Watched:
-    """A module or a function, and the modules that it is known to run.
+    """A module or a function, and the modules that it is known to run. The step takes charge of each before it runs."""
 
-    Listeners hear of each module before its first forward. They get it and its submodules, outermost first.
-    """
-
-    def __init__(self, function: Callable[..., Any], listener: Listener) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], step: ReplicatedStep) -> None:
+        self.function, self.step = function, step
         self.modules: dict[nn.Module, None] = {}  # an ordered set
-        self._listeners = [listener]
+        self.constants: set[torch.Tensor] = set()  # the tensors in its modules that no chunk of this step has made
         for module in _modules_known_in_advance(function):
-            self.note(module)
+            self._note(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], listener: Listener | None = None) -> Any:
         if isinstance(self.function, nn.Module):
             return self.function(*args, **kwargs)
-        with _reporting_to(self):
+        with _reporting_to(lambda module: self._note(module, listener)):
             return self.function(*args, **kwargs)
 
-    def note(self, module: nn.Module) -> None:
-        if module not in self.modules:
-            found = [each for each in module.modules() if each not in self.modules]
-            for listener in self._listeners:
-                listener(found)
-            self.modules.update(dict.fromkeys(found))
-
-    @contextlib.contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
-        """Tell `listener` of the modules that are known now, and of those that are found inside the block."""
-        listener(list(self.modules))
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
+    def _note(self, module: nn.Module, listener: Listener | None = None) -> None:
+        """Refuses wrappers that do not fit GradCache or the group."""
+        if module in self.modules:
+            return
+        found = [each for each in module.modules() if each not in self.modules]
+        new_to_step = [each for each in found if each not in self.step.modules]
+        owners = Owners(*new_to_step)
+        for each in new_to_step:
+            if isinstance(each, DistributedDataParallel) and (each.static_graph or delays_all_reduce(each)):
+                raise ValueError(
+                    "GradCache runs many backwards a step, which DDP does not allow with static_graph=True or "
+                    "delay_all_reduce_named_params."
+                )
+            for parameter in filter(is_trainable, each.parameters(recurse=False)):
+                owners.of(parameter).needs_average(self.step.group)  # raises if its wrapper has other ranks
+        self.constants.update(stored_tensors(new_to_step), *(each.buffers(recurse=False) for each in new_to_step))
+        self.step.add(new_to_step)
+        if listener is not None:
+            listener(found)
+        self.modules.update(dict.fromkeys(found))
 
 
 def _modules_known_in_advance(function: Any) -> list[nn.Module]:
@@ -77,19 +81,19 @@ def _modules_known_in_advance(function: Any) -> list[nn.Module]:
 
 
 def _report_module(module: nn.Module, _: object) -> None:
-    if not torch.compiler.is_compiling() and (watched := getattr(_watching, "current", None)) is not None:
-        watched.note(module)
+    if not torch.compiler.is_compiling() and (note := getattr(_watching, "current", None)) is not None:
+        note(module)
 
 
 @contextlib.contextmanager
-def _reporting_to(watched: Watched) -> Iterator[None]:
+def _reporting_to(note: Callable[[nn.Module], None]) -> Iterator[None]:
     """The hook is always the same function under the same key, so that compiled modules need no recompiling."""
     is_ignored = any(getattr(message, "pattern", None) == _COMPILE_WARNING for _, message, *_ in warnings.filters)
     if torch_internals.may_be_compiling() and not is_ignored:
         # The hook may safely fire twice. `catch_warnings` would make Python repeat all other warnings at each step.
         warnings.filterwarnings("ignore", _COMPILE_WARNING)
     hooks = torch_internals.global_forward_pre_hooks()
-    hooks[_HOOK_KEY], _watching.current = _report_module, watched
+    hooks[_HOOK_KEY], _watching.current = _report_module, note
     try:
         yield
     finally:
@@ -97,8 +101,7 @@ def _reporting_to(watched: Watched) -> Iterator[None]:
         _watching.current = None
 
 
-@dataclass
-class Form:
+class Form(NamedTuple):
     """All of an encoder's output but the values of its tensors."""
 
     leaves: dict[str, Any]  # by place, such as "output['pooled']": a tensor's shape, or a constant
@@ -109,34 +112,21 @@ class Form:
         leaves = [next(remaining) if isinstance(leaf, torch.Size) else leaf for leaf in self.leaves.values()]
         return pytree.tree_unflatten(leaves, self.structure)
 
-    def mismatch(self, other: "Form") -> str | None:
-        """Why another chunk's output cannot be joined to this one, or None if it can."""
-        mine, theirs = (
-            [(place, ["rows", *leaf[1:]] if isinstance(leaf, torch.Size) else leaf) for place, leaf in leaves.items()]
-            for leaves in (self.leaves, other.leaves)
-        )
-        if mine == theirs:
-            return None
-        return (
-            f"The encoder returned {dict(mine)} for one chunk and {dict(theirs)} for another, so they cannot be "
-            "joined. Rows must come first, and be padded to one size."
-        )
-
-    def zeros(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Tensors of this form with the graph of `tensors`, so that a rank that will refuse can keep in step."""
-        zero = torch.stack([tensor.sum().real.float() for tensor in tensors]).sum() * 0
-        return [zero.expand(leaf) for leaf in self.leaves.values() if isinstance(leaf, torch.Size)]
+    def for_any_rows(self) -> dict[str, Any]:
+        """What must be equal in outputs that are to be joined."""
+        shapes = {place: ["rows", *leaf[1:]] for place, leaf in self.leaves.items() if isinstance(leaf, torch.Size)}
+        return self.leaves | shapes
 
 
-def encode(encoder: Watched, chunk: Batch) -> tuple[list[torch.Tensor], Form]:
+def encode(encoder: Watched, chunk: Batch, listener: Listener) -> tuple[list[torch.Tensor], Form]:
     """Run the encoder on a copy of the chunk."""
     chunk = copy_of(chunk)
     if not isinstance(chunk, Mapping):
-        result = encoder(chunk)
+        result = encoder.call([chunk], {}, listener)
     elif is_sentence_transformer(encoder.function):
-        result = encoder(chunk)["sentence_embedding"]
+        result = encoder.function(chunk)["sentence_embedding"]
     else:
-        result = encoder(**chunk)
+        result = encoder.call([], chunk, listener)
     if isinstance(result, Mapping) and pytree.tree_is_leaf(result):  # a kind of mapping that torch does not know
         result = dict(result)
     leaves, structure = pytree.tree_flatten_with_path(result)

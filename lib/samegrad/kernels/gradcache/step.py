@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.graph import leaves_of, nodes_behind, stored_tensors
 from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.ownership import communicates
-from samegrad.kernels._common.torch_internals import reshard
+from samegrad.kernels._common.torch_internals import fsdp1_unit, reshard
+from samegrad.kernels.data_parallel.step import OUTSIDE_FSDP, ReplicatedStep
 from samegrad.kernels.gradcache import core, trials
-from samegrad.kernels.gradcache.averaging import WrappedStep, require_outside_fsdp1, synchronise
-from samegrad.kernels.gradcache.chunking import Batch, PaddedBatch
+from samegrad.kernels.gradcache.chunking import Batch, Plan
 from samegrad.kernels.gradcache.encoder import Watched
 from samegrad.kernels.gradcache.tower import Room, Tower
 
@@ -63,19 +64,17 @@ def gradcache_step(
             first, a wrapper spans other ranks than `group`, or the ranks' weights are not replicas.
         TypeError: If an input, an encoder's output or the loss has the wrong type.
     """
-    with without_weight_cache(), WrappedStep(group) as step:
-        with step.deferring_errors():
-            if not keep_bytes >= 0:
-                raise ValueError(f"keep_bytes must be at least 0, not {keep_bytes!r}.")
-        towers, room = _make_towers(encoders, inputs, chunk_size, trim, step), Room(keep_bytes)
+    with without_weight_cache(), ReplicatedStep(group) as step:
+        towers = _make_towers(encoders, inputs, chunk_size, trim, step)
 
         # 1. Embed every chunk, mostly without a graph.
         with step.deferring_errors():
+            room = Room(keep_bytes)
             caches = [core.embed(tower.forwards(room, tower is towers[-1]), tower.devices) for tower in towers]
         trials.require_independent_rows(towers, keep_bytes)
 
         # 2. Backpropagate through the loss alone. That caches its gradient in each embedding's `.grad`.
-        loss, wanted = _checked_loss(towers, caches, Watched(loss_fn, step.add), step)
+        loss, wanted = _checked_loss(towers, caches, Watched(loss_fn, step), step)
         with step.deferring_errors():
             core.fill_caches(loss, scaler)
             for embedding in wanted:  # all ranks run again what any has used, since its forward may be a collective
@@ -83,40 +82,38 @@ def gradcache_step(
             loss = loss.detach()
 
             # 3. Run each chunk again with a graph, and push its rows of the cached gradient through it.
-            used = [pair for pair in zip(towers, caches) if any(each.grad is not None for each in pair[1].embeddings)]
+            used = [(tower, cache) for tower, cache in zip(towers, caches) if wanted & set(cache[0].embeddings)]
             for tower, cache in reversed(used):
                 tower.backpropagate(cache, ends_the_step=tower is used[0][0])
 
         # 4. Finish the average over the ranks, which began during the last backward.
         reshard(step.modules)
         step.finish()
-    for replica in step.hooked:
-        synchronise(replica)
     return loss
 
 
-def _make_towers(encoders: Any, inputs: Any, chunk_size: Any, trim: bool | None, step: WrappedStep) -> list[Tower]:
+def _make_towers(encoders: Any, inputs: Any, chunk_size: Any, trim: bool | None, step: ReplicatedStep) -> list[Tower]:
     """A tower for each input. Arguments that do not fit raise on every rank."""
     each_encoder: list[Encoder] = []
     with step.deferring_errors():
         each_encoder, sizes = _one_for_each_input(encoders, inputs, chunk_size)
     # A wrapper over other ranks is refused here, before any collective of the group could wait for them in vain.
-    watched = [Watched(encoder, step.add) for encoder in each_encoder]
+    watched = [Watched(encoder, step) for encoder in each_encoder]
     with step.verdict() as call:
         replicas = sum(isinstance(module, DistributedDataParallel) for module in step.modules)
         call.alike(
             [trim, replicas, [communicates(each.modules) for each in watched]],
             "All ranks must pass the same number of inputs, the same trim, and encoders with the same wrappers.",
         )
-        towers = [Tower(index, *given, step, call) for index, given in enumerate(zip(watched, inputs, sizes))]
-        paddings = [PaddedBatch.of(*given) if trim is None or trim else None for given in zip(inputs, sizes)]
-        has_padding = [call.share(padded is not None) for padded in paddings]
+        plans = [Plan(batch, size, trim is None or trim) for batch, size in zip(inputs, sizes)]
+        towers = [Tower(index, encoder, plan, call) for index, (encoder, plan) in enumerate(zip(watched, plans))]
+        has_padding = [call.share(plan.columns is not None) for plan in plans]
         may_trim = [call.share(trials.may_trim(tower, trim)) for tower in towers]
     step.hold_ddp(step.modules)
-    for tower, padded, on_ranks, known in zip(towers, paddings, has_padding, may_trim):
+    for tower, on_ranks, known in zip(towers, has_padding, may_trim):
         tower.share_rows()
-        if any(on_ranks) and trials.ignores_padding(tower, padded, known, trim):
-            tower.trimmed = padded
+        if any(on_ranks) and not trials.ignores_padding(tower, known, trim):
+            tower.plan = Plan(tower.plan.batch, tower.plan.chunk_size, trim=False)
     return towers
 
 
@@ -134,15 +131,15 @@ def _one_for_each_input(encoders: Any, inputs: object, chunk_size: Any) -> tuple
 
 
 def _checked_loss(
-    towers: list[Tower], caches: list[core.Cache], loss_fn: Watched, step: WrappedStep
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The loss, and the embeddings that it uses on any rank."""
-    stored = {each: place for each, place in stored_tensors(step.modules).items() if each not in step.stored_earlier}
+    towers: list[Tower], caches: list[list[core.Cached]], loss_fn: Watched, step: ReplicatedStep
+) -> tuple[torch.Tensor, set[torch.Tensor]]:
+    """The loss, and the cached embeddings of each output that it uses on any rank."""
+    constants = loss_fn.constants.union(*(tower.encoder.constants for tower in towers))
+    stored = {each: place for each, place in stored_tensors(step.modules).items() if each not in constants}
     with step.deferring_errors(), contextlib.ExitStack() as undo:
-        for constant in (each for each in stored if not each.requires_grad):  # so that the loss's graph shows its use
-            undo.callback(constant.requires_grad_().requires_grad_, False)
-        loss = loss_fn(*(tower.for_the_loss(cache.embeddings) for tower, cache in zip(towers, caches)))
-    embeddings = [embedding for cache in caches for embedding in cache.embeddings]
+        for tensor in (each for each in stored if not each.requires_grad):  # so that the loss's graph shows its use
+            undo.callback(tensor.requires_grad_().requires_grad_, False)
+        loss = loss_fn.call([tower.for_the_loss(cache) for tower, cache in zip(towers, caches)], {})
     with step.verdict() as verdict:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
@@ -150,14 +147,17 @@ def _checked_loss(
         if not loss.requires_grad:
             raise ValueError("The loss depends on nothing trainable. Is every encoder frozen, or is grad mode off?")
         leaves, nodes = set(leaves_of(loss)), set(nodes_behind([loss]) if stored else ())
-        require_outside_fsdp1(leaves, step.modules.keys() - loss_fn.modules)
+        units = map(fsdp1_unit, step.modules.keys() - loss_fn.modules)  # those that the loss has not called
+        if any(unit and not leaves.isdisjoint(unit.tensors) for unit in units):
+            raise ValueError(OUTSIDE_FSDP.format("A parameter"))
         for module, name in (place for each, place in stored.items() if each in leaves or each.grad_fn in nodes):
             raise ValueError(
                 f"loss_fn uses {type(module).__name__}.{name}, which one chunk's forward has stored. Compute it in "
                 "loss_fn or, if it depends on the rows, let the encoder return it for each row."
             )
-        used = [verdict.share(embedding in leaves) for embedding in embeddings]
-        step.watch([loss], ignoring=embeddings)
+        outputs = [parts for cache in caches for parts in zip(*(chunk.embeddings for chunk in cache))]
+        used = [verdict.share(parts[0] in leaves) for parts in outputs]
+        step.watch([loss], ignoring=chain(*outputs))
         if size_of(step.group) > 1:
             step.propose_average(verdict)
-    return loss, [embedding for embedding, on_ranks in zip(embeddings, used) if any(on_ranks)]
+    return loss, {part for parts, on_ranks in zip(outputs, used) if any(on_ranks) for part in parts}

@@ -15,7 +15,7 @@ from samegrad.kernels._common.ownership import communicates
 from samegrad.kernels._common.torch_internals import COMPOSABLE_DDP, FSDP1, BatchNorm, is_a, pytree
 from samegrad.kernels._safety.trial import Finding, Outcome, Sketches, Trial, mode_of, remembered, sketch_gradients
 from samegrad.kernels.gradcache import backbones
-from samegrad.kernels.gradcache.chunking import Batch, PaddedBatch, count_rows, slice_rows
+from samegrad.kernels.gradcache.chunking import Batch, count_rows
 from samegrad.kernels.gradcache.encoder import encode
 from samegrad.kernels.gradcache.tower import Tower, Writes, writes_to
 
@@ -39,11 +39,11 @@ _UNREPEATABLE = (
 
 def _answers(tower: Tower, question: str) -> list[bool]:
     """Whether the encoder passed its last trial in this mode, once for each call that the answer still stands for."""
-    function, modules = tower.encoder.function, tower.encoder.modules
-    inputs = tuple(tower.batch) if isinstance(tower.batch, Mapping) else ()
+    function, modules, plan = tower.encoder.function, tower.encoder.modules, tower.plan
+    inputs = tuple(plan.batch) if isinstance(plan.batch, Mapping) else ()
     # A script may make a new lambda at each step, so a function goes by its code and the modules that it runs.
     code = getattr(function, "__code__", None)
-    return remembered(next(iter(modules), function), question, code, inputs, tower.chunk_size, mode_of(modules))
+    return remembered(next(iter(modules), function), question, code, inputs, plan.chunk_size, mode_of(modules))
 
 
 def _recall(tower: Tower, question: str) -> bool | None:
@@ -58,7 +58,7 @@ def require_independent_rows(towers: list[Tower], keep_bytes: float) -> None:
     for tower, on_ranks in zip(towers, due):
         if any(on_ranks) and max(tower.row_counts) > 1:
             if keep_bytes < math.inf:  # the last graph was free to keep only while no other is built
-                towers[-1].kept.pop(len(towers[-1].chunks) - 1, None)
+                towers[-1].kept.pop(towers[-1].own_chunks - 1, None)
             outcome, cause = _try_in_chunks(tower)
             if outcome == Outcome.DIFFERENT:
                 raise ValueError(cause)
@@ -83,7 +83,7 @@ def _is_split(tower: Tower) -> bool:
             f"An encoder has a {type(norms[0]).__name__} that takes its statistics from the batch. BatchNorm would see "
             "one chunk, and give another gradient. Put it in eval mode, or use LayerNorm."
         )
-    for buffer, _ in (write for each in tower.firsts.values() for write in each.writes ^ tower.firsts[0].writes):
+    for buffer, _ in (write for writes in tower.writes for write in writes ^ tower.writes[0]):
         raise ValueError(_KEEPS_STATISTICS.format(buffer))
     return True
 
@@ -91,14 +91,15 @@ def _is_split(tower: Tower) -> bool:
 def _try_in_chunks(tower: Tower) -> Finding:
     def attempt(check: Callable[..., None], at_end: bool) -> Finding:
         """It is enough if one rank can run one set: many rows may not fit in memory, and a wrapper allow no graph."""
-        findings, rows = [], count_rows(tower.batch)
-        for most_rows, with_graph in (min(max(2 * tower.chunk_size, 8), _MOST_ROWS), False), (_ROWS_WITH_GRAPH, True):
-            count = min(rows, most_rows)
-            start = rows - count if at_end else 0
-            cut, stop = start + max(min(tower.chunk_size, count // 2), 1), start + count
-            whole, *parts = slice_rows(tower.batch, [(start, stop), (start, cut), (min(cut, stop - 1), stop)])
+        findings, plan = [], tower.plan
+        for most_rows, with_graph in (min(max(2 * plan.chunk_size, 8), _MOST_ROWS), False), (_ROWS_WITH_GRAPH, True):
+            count = min(plan.count, most_rows)
+            start = plan.count - count if at_end else 0
+            cut, stop = start + max(min(plan.chunk_size, count // 2), 1), start + count
+            spans = slice(start, stop), slice(start, cut), slice(min(cut, stop - 1), stop)
+            whole, *parts = (plan.take(rows, trim=False) for rows in spans)
             findings.append(_on_trial(tower, check, whole, parts, with_graph).finding)
-        by_rank = exchange(findings if rows > 1 else [], tower.step.group)
+        by_rank = exchange(findings if plan.count > 1 else [], tower.step.group)
         return min((each for found in by_rank for each in found), key=lambda each: _MOST_TELLING.index(each.outcome))
 
     for at_end in (False, True):  # rounding can tip a ReLU or a router, but hardly twice
@@ -113,40 +114,35 @@ def _try_in_chunks(tower: Tower) -> Finding:
 
 def may_trim(tower: Tower, trim: bool | None) -> bool | None:
     """What this rank knows without running the encoder. It is None if a trial is due."""
-    may_be_padded = isinstance(tower.batch, Mapping) and "attention_mask" in tower.batch
+    may_be_padded = isinstance(tower.plan.batch, Mapping) and "attention_mask" in tower.plan.batch
     if may_be_padded and (trim or (trim is None and backbones.known_backbones(tower.encoder.modules))):
         return _recall(tower, "padding")
     return False
 
 
-def ignores_padding(tower: Tower, padded: PaddedBatch | None, known: Sequence[bool | None], trim: bool | None) -> bool:
-    """Whether this rank may trim. `known` is each rank's `may_trim`. A rank without padding keeps in step."""
-    (spare,), group = slice_rows(tower.batch, [(0, min(count_rows(tower.batch), 2))]), tower.step.group
-
-    def with_and_without(index: int, most_rows: int | None = None) -> tuple[Batch, list[Batch]]:
-        if padded is None:
-            return spare, [spare]
-        rows = padded.shortest(padded.chunks[index % len(padded.chunks)], most_rows)
-        return padded.take(rows, trim=False), [padded.take(rows)]
+def ignores_padding(tower: Tower, known: Sequence[bool | None], trim: bool | None) -> bool:
+    """Whether this rank may trim. `known` is each rank's `may_trim`. All ranks run equally many forwards."""
+    plan, group = tower.plan, tower.step.group
+    chunks = [plan.chunks[index % len(plan.chunks)] for index in range(max(tower.chunk_counts))]
+    two_rows = plan.take(plan.shortest(2))
 
     def some_rows(trial: Trial, tower: Tower) -> None:
-        _compare(trial, tower, *with_and_without(0, _ROWS_WITH_GRAPH), with_graph=True, is_sorted=True)
-        for index in range(0, chunks, -(-chunks // _MOST_CHUNKS)):
-            _compare(trial, tower, *with_and_without(index), is_sorted=True)
+        without_graph = [(rows, False) for rows in chunks[:: math.ceil(len(chunks) / _MOST_CHUNKS)]]
+        for rows, with_graph in [(plan.shortest(_ROWS_WITH_GRAPH), True), *without_graph]:
+            _compare(trial, tower, plan.take(rows, trim=False), [plan.take(rows)], with_graph, is_sorted=True)
 
     def all_rows_around_backbones(trial: Trial, tower: Tower) -> None:
         stand_ins = backbones.StandIns(tower.encoder, trial)
         trial.run(stand_ins.encode, two_rows)
-        for whole, (trimmed,) in map(with_and_without, range(chunks)):
-            expected, found = (trial.run(stand_ins.encode, each) for each in (whole, trimmed))
+        for rows in chunks:
+            expected, found = (trial.run(stand_ins.encode, plan.take(rows, trim=cut)) for cut in (False, True))
             for pair in zip(found or [], expected or []):
                 trial.expect_close(*pair, trial.tolerance.other_shapes, "It reads its padding.")
 
-    chunks, (_, (two_rows,)) = max(tower.chunk_counts), with_and_without(0, 2)
     if not isinstance(tower.encoder.function, nn.Module):  # it may call modules that we cannot see until it has run
-        with Trial([], tower.devices, keep_autocast=True) as probe, tower.encoder.listening(probe.add), torch.no_grad():
+        with Trial(tower.encoder.modules, tower.devices, keep_autocast=True) as probe, torch.no_grad():
             probe.keep_together(group)
-            probe.run(encode, tower.encoder, two_rows)
+            probe.run(encode, tower.encoder, two_rows, probe.add)
         known = exchange(may_trim(tower, trim), group)
     passed = False not in known
     if passed and None in known:
@@ -161,8 +157,7 @@ def _on_trial(tower: Tower, check: Callable[..., None], *arguments: Any) -> Tria
     """Autocast would hide small differences. Some kernels need it, though, and FSDP allows no second attempt."""
     is_cast = any(torch.is_autocast_enabled(device.type) for device in tower.devices if device.type != "meta")
     for keep_autocast in (False, True) if is_cast and not communicates(tower.encoder.modules) else (True,):
-        trial = Trial(tower.encoder.modules, tower.devices, keep_autocast=keep_autocast)
-        with trial, tower.encoder.listening(trial.add):
+        with Trial(tower.encoder.modules, tower.devices, keep_autocast=keep_autocast) as trial:
             if communicates(tower.encoder.modules):
                 trial.keep_together(tower.step.group)
             check(trial, tower, *arguments)
@@ -231,7 +226,7 @@ def _run(trial: Trial, tower: Tower, with_graph: bool, rows: Batch, after: _Run 
     """Run the encoder on rows, which in the whole may stand `after` those of another run."""
     modules = tower.encoder.modules
     with torch.set_grad_enabled(with_graph):
-        tensors, _ = encode(tower.encoder, rows)
+        tensors, _ = encode(tower.encoder, rows, trial.add)
     outputs, upstream = [], []
     for index, tensor in enumerate(tensors):
         if tensor.requires_grad:
