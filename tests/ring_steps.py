@@ -91,6 +91,7 @@ def fused_errors(dtype):
             output = attend(leaves, lengths, None, window)
             results.append([output, *torch.autograd.grad(output, leaves, weights.to(kind))])
         found += [((got - want).norm() / want.norm()).nan_to_num(torch.inf).item() for got, want in zip(*results)]
-    fused = [choose(weights.device, dtype, 32) for choose in (ring.fused_attention, attention.fused_packed_attention)]
+    kind, in_one_call = (weights.device, dtype, 32), attention.VARIABLE_LENGTH.get(device.type)
+    for_documents = in_one_call and attention.agrees("it", in_one_call, attention._attend_by_document, *kind)
     capability = torch.cuda.get_device_capability() if device.type == "cuda" else None
-    return max(found), [each is not None for each in fused], capability
+    return max(found), [bool(ring.fused_attention(*kind)), bool(for_documents)], capability

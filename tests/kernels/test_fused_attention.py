@@ -1,5 +1,7 @@
 """A fused kernel is used only once it has agreed with the plain path. Here the CPU's stand in for a GPU's."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -16,7 +18,7 @@ LENGTHS = [6, 0, 3]
 def first_use():
     def forget():
         ring.fused_attention.cache_clear()
-        attention.fused_packed_attention.cache_clear()
+        attention.agrees.cache_clear()
 
     forget()
     yield
@@ -69,16 +71,15 @@ def test_a_counter_of_flops_does_not_see_the_trial():
 
 
 def test_packed_documents_take_one_call_unless_it_is_missing_or_wrong(monkeypatch):
-    def use(fused):
-        attention.fused_packed_attention.cache_clear()
-        monkeypatch.setitem(attention.VARIABLE_LENGTH, "cpu", fused)
+    def is_used(kernel):
+        monkeypatch.setitem(attention.VARIABLE_LENGTH, "cpu", fused := mock.Mock(wraps=kernel))
         assert_right(ulysses_attention, window=2)
-        return attention.fused_packed_attention(torch.device("cpu"), torch.float64, 4)
+        return fused.call_args.args[1] == LENGTHS  # and not those of the comparison
 
-    assert use(dense_packed) is dense_packed
-    assert use(torch_internals.variable_length_attention) is None
+    assert is_used(dense_packed)
+    assert not is_used(torch_internals.variable_length_attention)
     with pytest.warns(UserWarning, match="variable-length attention is off by"):
-        assert use(lambda *arguments: dense_packed(*arguments[:-1])) is None  # it ignores the window
+        assert not is_used(lambda *arguments: dense_packed(*arguments[:-1]))  # it ignores the window
 
 
 def test_the_calls_to_the_gpu_kernels_fit_their_signatures():

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ring_steps
 from samegrad.kernels import pack, ring_attention
-from samegrad.kernels.sequence import ring
-from samegrad.kernels.sequence.ring_layout import RingLayout, spans_of
+from samegrad.kernels.sequence import ring, torch_internals
+from samegrad.kernels.sequence.blockwise import RingLayout, spans_of
 
 
 def random_tensors(tokens, heads=(4, 2, 2, 4)):
@@ -27,7 +27,8 @@ def test_stale_keys_in_the_backward_are_noticed(pool):
         visitors, calls = ring._Ring.visitors, []
 
         def stale_the_second_time(self, own):
-            calls.extend([None] * (self.size > 1))  # a fused kernel's first use is tried on a ring of one rank
+            if len(self.layout.shard_sizes) > 1:  # a fused kernel's first use is tried on a ring of one rank
+                calls.append(None)
             return ((lane, owner, own[lane] if len(calls) == 2 else held) for lane, owner, held in visitors(self, own))
 
         with mock.patch.object(ring._Ring, "visitors", stale_the_second_time):
@@ -87,9 +88,11 @@ def test_a_zigzag_is_tensor_split_and_evens_out_the_work(ranks):
                 parts[-1 - rank],
             ]
     layout = RingLayout([8 * ranks], [8] * ranks, zigzag=True, causal=True, window=None)
+    shard = torch.empty(1, 1, 8)
     for turn in range(ranks):
-        rounds = [layout.blocks(rank, (rank - turn) % ranks) for rank in range(ranks)]
-        assert len({sum(block.queries.length * block.keys.length for block in blocks) for blocks in rounds}) == 1
+        rounds = [layout.blocks(rank, (rank - turn) % ranks, torch_internals.CpuAttention()) for rank in range(ranks)]
+        work = {sum(shard[rows].numel() * shard[columns].numel() for rows, columns, *_ in blocks) for blocks in rounds}
+        assert len(work) == 1
 
 
 def test_bad_input_on_one_rank_is_refused_on_all(pool):

@@ -64,17 +64,10 @@ def packed_attention(
     inputs = [as_autocast_would(each) for each in inputs]
     kinds = {(each.device, each.dtype, each.shape[-1]) for each in inputs}
     fits_kernel = len(kinds) == len(inputs[0]) == 1 and any(lengths) and not dropout and (scale is None or scale > 0)
-    if fits_kernel and (fused := fused_packed_attention(*kinds.pop())):
+    fused = VARIABLE_LENGTH.get(inputs[0].device.type)
+    if fits_kernel and fused and agrees("variable-length attention", fused, _attend_by_document, *kinds.pop()):
         return fused(inputs, lengths, scale, window)
     return _attend_by_document(inputs, lengths, scale, window, dropout)
-
-
-@functools.cache
-def fused_packed_attention(device: torch.device, dtype: torch.dtype, width: int) -> Attention | None:
-    """The device's variable-length attention, if it agrees with the plain path."""
-    fused = VARIABLE_LENGTH.get(device.type)
-    is_fit = fused and agrees("variable-length attention", fused, _attend_by_document, device, dtype, width)
-    return fused if is_fit else None
 
 
 def _attend_by_document(
@@ -105,6 +98,7 @@ def repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
     return tensor if tensor.shape[HEADS] == heads else tensor.repeat_interleave(heads // tensor.shape[HEADS], HEADS)
 
 
+@functools.cache
 def agrees(name: str, fused: Attention, plain: Attention, device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Whether both give the same on random tensors, since a fused kernel may first run on the user's own card."""
 

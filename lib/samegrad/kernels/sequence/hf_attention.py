@@ -12,22 +12,16 @@ from torch import nn
 
 from samegrad.kernels._common.autocast import without_weight_cache
 from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.torch_internals import is_a
+from samegrad.kernels.sequence.blockwise import RingLayout
 from samegrad.kernels.sequence.packing import Packed
 from samegrad.kernels.sequence.ring import attend_around_ring
-from samegrad.kernels.sequence.ring_layout import RingLayout
 from samegrad.kernels.sequence.ulysses import attend_over_ranks
 
 IMPLEMENTATION = "samegrad_packed"
-_HARMLESS_OPTIONS = {
-    "position_ids",
-    "use_cache",
-    "cache_position",
-    "output_hidden_states",
-    "output_router_logits",
-    "return_dict",
-    "is_causal",
-    "logits_to_keep",
-}
+# Arguments that a model hands down to its attention layers, and that do not change what those compute.
+_ABOUT_OUTPUTS = ("output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep")
+_HARMLESS_OPTIONS = ("position_ids", "use_cache", "cache_position", "is_causal", *_ABOUT_OUTPUTS)
 
 
 def unsupported(module: nn.Module, feature: str) -> NotImplementedError:
@@ -35,10 +29,8 @@ def unsupported(module: nn.Module, feature: str) -> NotImplementedError:
 
 
 def transformers_model_in(model: nn.Module) -> Any:
-    from transformers import PreTrainedModel
-
     for module in model.modules():
-        if isinstance(module, PreTrainedModel):
+        if is_a(module, "transformers.PreTrainedModel"):
             return module
     raise TypeError(f"Expected a transformers causal language model, not a {type(model).__name__}.")
 
@@ -102,12 +94,9 @@ def _is_causal_within(mask_function: Any, window: int | None, device: torch.devi
     """Ask the model's rule about the keys at the two edges of what one late query should see."""
     query = 1 << 24
     oldest = 0 if window is None else query - window + 1
-    expected = {oldest: True, query: True, query + 1: False}
-    if window is not None:
-        expected[oldest - 1] = False
-    zero = torch.zeros((), dtype=torch.int64, device=device)
-    seen = mask_function(zero, zero, zero + query, torch.tensor(list(expected), device=device))
-    return seen.tolist() == list(expected.values())
+    keys, zero = [max(oldest - 1, 0), oldest, query, query + 1], torch.zeros((), dtype=torch.int64, device=device)
+    seen = mask_function(zero, zero, zero + query, zero.new_tensor(keys))
+    return seen.tolist() == [oldest <= key <= query for key in keys]
 
 
 def _attend(

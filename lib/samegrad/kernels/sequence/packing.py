@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from samegrad.kernels._common.groups import Group, rank_in, size_of
-from samegrad.kernels.sequence.ring_layout import spans_of
+from samegrad.kernels.sequence.blockwise import spans_of
 
 IGNORE = -100
 _TOKEN_FIELDS = ("input_ids", "attention_mask", "labels", "position_ids")
@@ -52,14 +52,8 @@ class Packed:
             filled = F.pad(stream, (0, filler), value=fill)
             return torch.cat([filled[:, span.start : span.stop] for span in spans], dim=1)
 
-        return Packed(
-            input_ids=own_part(self.input_ids, 0),
-            position_ids=own_part(self.position_ids, 0),
-            targets=own_part(self.targets, IGNORE),
-            lengths=[*self.lengths, filler] if filler else list(self.lengths),
-            kept=self.kept,
-            zigzag=zigzag,
-        )
+        parts = own_part(self.input_ids, 0), own_part(self.position_ids, 0), own_part(self.targets, IGNORE)
+        return Packed(*parts, [*self.lengths, filler] if filler else list(self.lengths), self.kept, zigzag)
 
     def unpack(self, values: torch.Tensor, fill: float = 0) -> torch.Tensor:
         """Put per-token values of the whole stream, (1, tokens, ...), back in their places: (rows, length, ...).
@@ -103,9 +97,8 @@ def pack(
             a label that only padding could predict.
     """
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-    labels_are_given, labels = labels is not None, input_ids if labels is None else labels
-    if input_ids.ndim != 2 or not input_ids.shape == real.shape == labels.shape:
-        shapes = ", ".join(str(tuple(each.shape)) for each in (input_ids, real, labels))
+    shapes = [tuple(each.shape) for each in (input_ids, real, input_ids if labels is None else labels)]
+    if input_ids.ndim != 2 or len(set(shapes)) > 1:
         raise ValueError(f"input_ids, attention_mask and labels must share a (rows, length) shape, not {shapes}.")
     if position_ids is not None and position_ids.shape not in (input_ids.shape, (1, input_ids.shape[1])):
         raise ValueError(f"position_ids must have shape {tuple(input_ids.shape)}, not {tuple(position_ids.shape)}.")
@@ -114,44 +107,34 @@ def pack(
             "attention_mask must hold only 0 and 1. Give each document a row of its own, or pass position_ids."
         )
 
-    # All of these masks have the shape (rows, length).
-    follows_token = F.pad(real, (1, 0))[:, :-1]
-    starts = real & ~follows_token
-    _refuse_rows(starts.sum(dim=1) > 1, "Row {} has padding between its tokens. Pad on the left or on the right.")
-    if position_ids is not None:
+    # All of these tensors are (rows, length). A stretch of padding starts a document too, in case it is kept.
+    starts = real != real.roll(1, dims=1)
+    starts[:, :1] = True
+    _refuse_rows((starts & real).sum(1) > 1, "Row {} has padding between its tokens. Pad on the left or on the right.")
+    if position_ids is None:
+        position_ids = real.cumsum(dim=1) - 1
+    else:
         steps = position_ids - position_ids.roll(1, dims=1)
         _refuse_rows(
-            (real & follows_token & (steps > 1)).any(dim=1),
+            (real & ~starts & (steps > 1)).any(dim=1),
             "The position_ids of row {} skip forward, which may or may not mean a new document. "
             "They must count up by 1 within a document, and start again at the next.",
         )
         starts |= real & (steps < 1)
     # Place i predicts label i + 1, as in transformers. That may be under the mask, as when padding is the end token.
-    labels = labels.masked_fill(starts if labels_are_given else starts | ~real, IGNORE)
-    next_labels = F.pad(labels, (0, 1), value=IGNORE)[:, 1:]
+    labels = input_ids.masked_fill(~real, IGNORE) if labels is None else labels
+    targets = F.pad(labels.masked_fill(starts & real, IGNORE), (0, 1), value=IGNORE)[:, 1:]
     _refuse_rows(
-        (~real & (next_labels != IGNORE)).any(dim=1),
+        (~real & (targets != IGNORE)).any(dim=1),
         "Row {} has a label that a padding token would have to predict, and packing removes the padding. "
         "Set the labels of padding to -100, or the attention_mask to 1 on the tokens that you want to learn.",
     )
-    kept = real
-    if keep_padding:
-        kept = torch.ones_like(real)
-        starts |= ~real & follows_token
-        starts[:, :1] = True
 
-    # From here on, tensors have one entry for each place in the stream.
+    kept = torch.ones_like(real) if keep_padding else real
     places = kept.flatten().nonzero().flatten()
-    is_start, is_padding = starts.take(places), ~real.take(places)
-    first_places = is_start.nonzero().flatten()
-    lengths = F.pad(first_places, (0, 1), value=len(places)).diff()
-    if position_ids is None:
-        positions = torch.arange(len(places), device=places.device).sub_(first_places.repeat_interleave(lengths))
-    else:
-        positions = position_ids.expand_as(input_ids).take(places)
-    positions.masked_fill_(is_padding, 0)
-    targets = next_labels.take(places)
-    return Packed(input_ids.take(places)[None], positions[None], targets[None], lengths.tolist(), kept)
+    lengths = F.pad(starts.take(places).nonzero().flatten(), (0, 1), value=len(places)).diff()
+    tokens, positions, targets = (each.take(places)[None] for each in (input_ids, position_ids * real, targets))
+    return Packed(tokens, positions, targets, lengths.tolist(), kept)
 
 
 def _refuse_rows(flags: torch.Tensor, message: str) -> None:
@@ -165,38 +148,35 @@ def pack_batch(
     """Pack one microbatch. A field that the model would use and `pack` cannot is refused, and others are ignored."""
     if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
         raise ValueError("Each microbatch must be a mapping with input_ids.")
-    fields = {}
+    fields, implied = {}, {}
     for name, value in batch.items():
         if value is None or name == "use_cache":
             continue
-        if name in _TOKEN_FIELDS or name in _BOUNDARY_FIELDS:
+        if name in _TOKEN_FIELDS:
             fields[name] = torch.as_tensor(value, device=device)
+        elif name in _BOUNDARY_FIELDS:
+            implied[name] = _positions_from(name, torch.as_tensor(value, device=device), batch["input_ids"])
         elif name in model_arguments or name == "shift_labels":
             raise ValueError(
                 f"A microbatch has {name}, which the model would use but sft_step cannot. "
                 f"It takes {', '.join(_TOKEN_FIELDS)}. If {name} does not matter, leave it out."
             )
-
-    boundaries = {name: fields.pop(name) for name in _BOUNDARY_FIELDS if name in fields}
-    positions = {name: _positions_from(name, value, fields["input_ids"]) for name, value in boundaries.items()}
-    if positions:
-        fields.setdefault("position_ids", next(iter(positions.values())))
+    if implied:
+        fields.setdefault("position_ids", next(iter(implied.values())))
     stream = pack(**fields, keep_padding=keep_padding)
-    for name, implied in positions.items():
-        if pack(**fields | {"position_ids": implied}, keep_padding=keep_padding).lengths != stream.lengths:
+    for name, positions in implied.items():
+        if pack(**fields | {"position_ids": positions}, keep_padding=keep_padding).lengths != stream.lengths:
             raise ValueError(f"A microbatch's {name} divides it into other documents than its other fields do.")
     return stream
 
 
-def _positions_from(name: str, boundaries: torch.Tensor, input_ids: torch.Tensor) -> torch.Tensor:
+def _positions_from(name: str, marks: torch.Tensor, input_ids: Any) -> torch.Tensor:
     """Positions that start again at each document, from `seq_idx` or from flash attention's cumulative lengths."""
-    places = torch.arange(input_ids.numel(), device=input_ids.device).view(input_ids.shape)
-    if name == "seq_idx":
-        fits = input_ids.ndim == 2 and boundaries.shape == input_ids.shape
-    else:
-        fits = input_ids.ndim == 2 and boundaries.flatten()[-1:].tolist() == [input_ids.numel()]
-    if not fits:
-        raise ValueError(f"A microbatch's {name} does not describe its input_ids, of shape {tuple(input_ids.shape)}.")
-    starts = boundaries != boundaries.roll(1, dims=1) if name == "seq_idx" else torch.isin(places, boundaries)
+    shape = torch.as_tensor(input_ids).shape
+    fits = marks.shape == shape if name == "seq_idx" else marks.flatten()[-1:].tolist() == [shape.numel()]
+    if len(shape) != 2 or not fits:
+        raise ValueError(f"A microbatch's {name} does not describe its input_ids, of shape {tuple(shape)}.")
+    places = torch.arange(shape.numel(), device=marks.device).view(shape)
+    starts = marks != marks.roll(1, dims=1) if name == "seq_idx" else torch.isin(places, marks)
     starts[:, :1] = True
     return places - (places * starts).cummax(dim=1).values

@@ -1,7 +1,9 @@
 """Ring attention: each rank keeps its queries, while the keys and values travel from rank to rank."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,11 +14,11 @@ from samegrad.kernels._common.autocast import as_autocast_would, outside_autocas
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels._common.torch_internals import uncompiled
 from samegrad.kernels._common.wire import announce
-from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call
-from samegrad.kernels.sequence.blockwise import Blockwise
-from samegrad.kernels.sequence.ring_layout import RingLayout
+from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call, repeat_heads
+from samegrad.kernels.sequence.blockwise import RingLayout
 from samegrad.kernels.sequence.torch_internals import FUSED, precise
 
+Tensors = Sequence[torch.Tensor]
 # Groups of heads travel as messages of their own, so that one group's transfer hides behind another's work. A GPU
 # needs large groups to stay busy.
 _MOST_LANES, _CPU_LANE_BYTES, _GPU_LANE_BYTES = 8, 1 << 19, 1 << 25
@@ -71,7 +73,7 @@ def attend_around_ring(inputs: Inputs, layout: RingLayout, group: Group, scale: 
     width = query.shape[-1]
     scale = width**-0.5 if scale is None else float(scale)
     fused = fused_attention(query.device, query.dtype, width) if width == value.shape[-1] and scale > 0 else None
-    return _RingAttention.apply(query.contiguous(), key, value, Blockwise(layout, rank_in(group), scale, fused), group)
+    return _RingAttention.apply(query.contiguous(), key, value, _Ring(layout, rank_in(group), group, scale, fused))
 
 
 @functools.cache
@@ -80,7 +82,7 @@ def fused_attention(device: torch.device, dtype: torch.dtype, width: int) -> Any
 
     def alone(kernel: Any, inputs: Inputs, lengths: list[int], scale: Any, window: int | None) -> torch.Tensor:
         layout = RingLayout(lengths, [sum(lengths)], True, True, window)  # a zigzag, so that blocks must be merged
-        return _RingAttention.apply(*inputs, Blockwise(layout, 0, scale, kernel), None)
+        return _RingAttention.apply(*inputs, _Ring(layout, 0, None, scale, kernel))
 
     for kernel in FUSED.get(device.type, ()):
         fused, plain = functools.partial(alone, kernel), functools.partial(alone, None)
@@ -100,17 +102,31 @@ def pass_on(outgoing: torch.Tensor, incoming: torch.Tensor, group: Group) -> lis
     return dist.batch_isend_irecv(transfers) if transfers else []
 
 
+@dataclass
 class _Ring:
-    """Passes tensors to the next rank. Each has as many tokens as the shard of the rank that owns it."""
+    """One rank's part of the work. In each round, the keys of one `owner` visit its queries.
 
-    def __init__(self, shard_sizes: list[int], rank: int, group: Group) -> None:
-        self.shard_sizes, self.size, self.rank, self.group = shard_sizes, len(shard_sizes), rank, group
+    A `pair` is the keys beside the values. Its shared heads are repeated only after it has travelled.
+    """
+
+    layout: RingLayout
+    rank: int
+    group: Group
+    scale: float
+    fused: Any  # one of torch's fused kernels, or None
+
+    def lanes(self, key: torch.Tensor, value: torch.Tensor, *own: torch.Tensor) -> tuple[Tensors, list[Tensors]]:
+        """For each group of heads, its pair and its views of `own`."""
+        sizes = self.layout.shard_sizes
+        shard_bytes = 2 * key.shape[HEADS] * max(sizes) * key.shape[-1] * key.element_size()  # the same on all ranks
+        most = min(shard_bytes // (_CPU_LANE_BYTES if key.is_cpu else _GPU_LANE_BYTES), _MOST_LANES) * (len(sizes) > 1)
+        count = max((count for count in range(1, most + 1) if key.shape[HEADS] % count == 0), default=1)
+        keys, values, *views = (each.chunk(count, HEADS) for each in (key, value, *own))
+        return [torch.cat(pair, dim=-1).contiguous() for pair in zip(keys, values)], list(zip(*views))
 
     def start_passing(self, tensor: torch.Tensor, owner: int) -> Callable[[], torch.Tensor]:
         """Returns a function that waits for what the previous rank passes, which belongs to the rank before `owner`."""
-        shape = list(tensor.shape)
-        shape[TOKENS] = self.shard_sizes[(owner - 1) % self.size]
-        incoming = tensor.new_empty(shape)
+        incoming = tensor.new_empty(*tensor.shape[:TOKENS], self.layout.shard_sizes[owner - 1], tensor.shape[-1])
         requests, kept_alive = pass_on(tensor, incoming, self.group), [tensor]
 
         def wait() -> torch.Tensor:
@@ -121,45 +137,54 @@ class _Ring:
 
         return wait
 
-    def lanes(
-        self, key: torch.Tensor, value: torch.Tensor, *own: torch.Tensor
-    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, ...]]]:
-        """For each group of heads, one message with its keys beside its values, and views of `own`."""
-        shard_bytes = 2 * key.shape[HEADS] * max(self.shard_sizes) * key.shape[-1] * key.element_size()  # on all ranks
-        most = min(shard_bytes // (_CPU_LANE_BYTES if key.is_cpu else _GPU_LANE_BYTES), _MOST_LANES) * (self.size > 1)
-        count = max((count for count in range(1, most + 1) if key.shape[HEADS] % count == 0), default=1)
-        pairs = [
-            torch.cat(pair, dim=-1).contiguous() for pair in zip(key.chunk(count, HEADS), value.chunk(count, HEADS))
-        ]
-        return pairs, list(zip(*(each.chunk(count, HEADS) for each in own)))
-
-    def visitors(self, own: Sequence[torch.Tensor]) -> Iterator[tuple[int, int, torch.Tensor]]:
-        """Each lane's tensor of each owner, this rank's first. The next one travels while the caller works."""
+    def visitors(self, own: Tensors) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """Each lane's pair of each owner, this rank's first. The next one travels while the caller works."""
         arrivals: dict[int, Callable[[], torch.Tensor]] = {}
-        for hop in range(self.size):
-            owner = (self.rank - hop) % self.size
-            for lane in range(len(own)):
-                held = arrivals.pop(lane)() if hop else own[lane]
-                if hop < self.size - 1:
-                    arrivals[lane] = self.start_passing(held, owner)
-                yield lane, owner, held
+        size = len(self.layout.shard_sizes)
+        for hop, lane in itertools.product(range(size), range(len(own))):
+            owner = (self.rank - hop) % size
+            held = arrivals.pop(lane)() if hop else own[lane]
+            if hop < size - 1:
+                arrivals[lane] = self.start_passing(held, owner)
+            yield lane, owner, held
+
+    def attend(self, owner: int, pair: torch.Tensor, own: Tensors) -> None:
+        """Merge these keys into the attention so far, and into each query's log-sum-exp of its scores so far."""
+        query, output, log_sum = own
+        key, value = repeat_heads(pair, query.shape[HEADS]).tensor_split([query.shape[-1]], dim=-1)
+        for rows, columns, kernel, is_masked in self.layout.blocks(self.rank, owner, self.fused):
+            new_output, new_log_sum = kernel.attend([query[rows], key[columns], value[columns]], is_masked, self.scale)
+            # The new keys' share of the softmax is e^new / (e^old + e^new). As a sigmoid, it cannot overflow.
+            output[rows].lerp_(precise(new_output), torch.sigmoid(new_log_sum - log_sum[rows])[..., None])
+            log_sum[rows] = torch.logaddexp(log_sum[rows], new_log_sum)
+
+    def differentiate(self, owner: int, pair: torch.Tensor, own: Tensors) -> torch.Tensor:
+        """Add these keys' part to the query's gradient, and return these queries' part of the pair's gradient."""
+        query, output, log_sum, grad_output, grad_query = own  # over all keys, so each block has a part of one softmax
+        repeated = repeat_heads(pair, query.shape[HEADS])
+        grad_pair = grad_query.new_zeros(repeated.shape)
+        key, value = repeated.tensor_split([query.shape[-1]], dim=-1)
+        grad_key, grad_value = grad_pair.tensor_split([query.shape[-1]], dim=-1)
+        for rows, columns, kernel, is_masked in self.layout.blocks(self.rank, owner, self.fused):
+            inputs = [grad_output[rows], query[rows], key[columns], value[columns], output[rows]]
+            parts = kernel.differentiate(inputs, log_sum[rows], is_masked, self.scale)
+            for total, part in zip([grad_query[rows], grad_key[columns], grad_value[columns]], parts):
+                total.add_(part)
+        return grad_pair if repeated is pair else grad_pair.unflatten(HEADS, (pair.shape[HEADS], -1)).sum(HEADS + 1)
 
 
 class _RingAttention(torch.autograd.Function):
     """Saves only this rank's own tensors. The backward sends the keys around again, and their gradients behind them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention: Blockwise, group: Group
-    ) -> torch.Tensor:
-        ring = _Ring(attention.layout.shard_sizes, attention.rank, group)
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ring: _Ring) -> torch.Tensor:
         output = precise(query.new_zeros((*query.shape[:-1], value.shape[-1])))
         log_sum = output.new_full(query.shape[:-1], -torch.inf)
         pairs, own = ring.lanes(key, value, query, output, log_sum)
         with outside_autocast(query):
             for lane, owner, pair in ring.visitors(pairs):
-                attention.attend(owner, pair, own[lane])
-        ctx.ring, ctx.attention = ring, attention
+                ring.attend(owner, pair, own[lane])
+        ctx.ring = ring
         ctx.save_for_backward(query, key, value, output, log_sum)
         return output.to(query.dtype)
 
@@ -167,20 +192,19 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, output, log_sum = ctx.saved_tensors
-        ring, differentiate = ctx.ring, ctx.attention.differentiate
-        grad_query, own_grads = output.new_zeros(query.shape), []
+        ring, grad_query, own_grads = ctx.ring, output.new_zeros(query.shape), []
         pairs, own = ring.lanes(key, value, query, output, log_sum, grad_output.contiguous(), grad_query)
         sums: dict[int, Callable[[], torch.Tensor]] = {}  # of the gradients that earlier ranks found for the visitors
         with outside_autocast(query):
             for lane, owner, pair in ring.visitors(pairs):
                 if owner != ring.rank:
-                    grad_pair = differentiate(owner, pair, own[lane])
+                    grad_pair = ring.differentiate(owner, pair, own[lane])
                     sums[lane] = ring.start_passing(grad_pair.add_(sums[lane]()) if lane in sums else grad_pair, owner)
                 elif lane < max(len(pairs) - 1, 1):
-                    own_grads.append(differentiate(owner, pair, own[lane]))
+                    own_grads.append(ring.differentiate(owner, pair, own[lane]))
             if len(pairs) > 1:  # this work was kept to hide the last transfer
-                own_grads.append(differentiate(ring.rank, pairs[-1], own[-1]))
+                own_grads.append(ring.differentiate(ring.rank, pairs[-1], own[-1]))
         for lane in list(sums):  # the last pass brings each sum home
             own_grads[lane] += sums.pop(lane)()
         grad_key, grad_value = torch.cat(own_grads, HEADS).to(key.dtype).split([key.shape[-1], value.shape[-1]], dim=-1)
-        return grad_query.to(query.dtype), grad_key, grad_value, None, None
+        return grad_query.to(query.dtype), grad_key, grad_value, None
