@@ -235,6 +235,30 @@ def test_a_pipeline_resumes_on_another_mesh_and_schedule_and_as_a_plain_model(si
     assert_exact(found, staged_run("plain", None, range(4)))
 
 
+@pytest.mark.parametrize("size", [2])
+def test_three_copies_of_a_tied_weight_on_one_rank_resume(sized_pool, tmp_path):
+    def train(steps, folder):
+        torch.manual_seed(steps.start)
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(6))).double()
+        model[2].weight = model[4].weight = model[0].weight
+        options = {"microbatches": 2, "schedule": "Interleaved1F1B", "stages_per_rank": 3}
+        mesh = make_mesh(torch.device("cpu"), dp=1, pp=2)
+        pipeline = kernels.Pipeline(model, mesh, nn.functional.mse_loss, **options)
+        optimizer = ShardedAdamW(pipeline.parameters(), lr=0.1)
+        if steps.start:
+            kernels.load_checkpoint(folder, pipeline, optimizer)
+        for step in steps:
+            optimizer.zero_grad()
+            pipeline.step(*(torch.arange(12, dtype=torch.float64) + step).cos().view(2, 2, 3))
+            optimizer.step()
+            if step == 0:
+                kernels.save_checkpoint(folder, pipeline, optimizer, 1)
+        return pipeline.weights()
+
+    unbroken = sized_pool.run(train, range(2), tmp_path)
+    assert_identical(sized_pool.run(train, range(1, 2), tmp_path), unbroken)
+
+
 @pytest.mark.filterwarnings("ignore")  # torch has deprecated its quantization
 @pytest.mark.parametrize("name", ["SparseAdam", "LBFGS", "Adafactor", "quantized"])
 def test_what_is_saved_loads_and_saving_takes_no_step(tmp_path, name):

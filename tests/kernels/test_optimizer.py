@@ -4,6 +4,7 @@ import pickle
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -199,6 +200,18 @@ def clip(weight):
     nn.utils.clip_grad_norm_(weight, 0.1)
 
 
+def look_through_numpy(weight):
+    return np.linalg.norm(weight.grad.detach().cpu().numpy())
+
+
+def clip_through_numpy(weight):
+    weight.grad.numpy()[:] *= 0.1 / look_through_numpy(weight)
+
+
+def accumulate(weight):
+    weight.sum().backward()
+
+
 def test_edits_that_commute_with_the_mean_are_allowed(pool):
     edits = [
         lambda weight: weight.grad.data.mul_(0.3 + dist.get_rank()),
@@ -214,6 +227,11 @@ def test_edits_that_commute_with_the_mean_are_allowed(pool):
         lambda weight: dist.all_reduce(weight.grad),
         in_turn(all_reduce_gradients, clip),
         lambda weight: (copy.deepcopy(weight.grad), pickle.loads(pickle.dumps(weight.grad))),
+        in_turn(look_through_numpy, lambda weight: weight.grad.mul_(0.5), look_through_numpy),
+        in_turn(look_through_numpy, lambda weight: weight.grad.data[1:].div_(3), accumulate, look_through_numpy),
+        in_turn(look_through_numpy, lambda weight: setattr(weight, "grad", weight.grad / 4)),
+        lambda weight: weight.grad.clone().numpy().sort(),
+        in_turn(all_reduce_gradients, clip_through_numpy),
     ]
     for on_rank in pool.run(lambda: [edited_step(edit) for edit in edits]):
         assert [found for found, _ in on_rank] == pytest.approx([expected for _, expected in on_rank], rel=1e-12)
@@ -243,6 +261,35 @@ def test_clipping_is_refused_however_it_is_written(pool):
         clip(model.weight)
         with pytest.raises(ValueError, match="an edit in place"):
             optimizer.step()
+
+    pool.run(refuse_all)
+
+
+def test_clipping_through_numpy_is_refused(pool):
+    def clip_later(weight):
+        array = np.asarray(weight.grad)
+        weight.grad.div_(2)
+        accumulate(weight)
+        array.clip(max=1.2, out=array)
+
+    def clip_a_copy(weight):
+        (clone := weight.grad.clone()).numpy()[:] *= 0.1 / look(weight)
+        weight.grad.copy_(clone)
+
+    edits = [
+        clip_through_numpy,
+        in_turn(clip_through_numpy, lambda weight: weight.grad.mul_(0.5)),
+        in_turn(clip_through_numpy, accumulate),
+        lambda weight: dist.get_rank() == 1 and clip_through_numpy(weight),
+        lambda weight: torch.from_numpy(weight.grad.data.ravel()[:3].numpy()).clamp_(max=0.5),
+        clip_later,
+        clip_a_copy,
+    ]
+
+    def refuse_all():
+        for edit in edits:
+            with pytest.raises(ValueError, match="own gradient of weight was changed by a write through NumPy"):
+                edited_step(edit)
 
     pool.run(refuse_all)
 

@@ -13,8 +13,8 @@ import torch
 
 from samegrad.kernels._common.exchange import exchange
 from samegrad.kernels._common.ownership import stage_of
-from samegrad.kernels.checkpoint.stored import Stored
-from samegrad.kernels.checkpoint.trained import State, Trained
+from samegrad.kernels.checkpoint.stored import State, Stored
+from samegrad.kernels.checkpoint.trained import Trained
 
 if TYPE_CHECKING:
     from samegrad.kernels.pipeline.whole_model import StagedModel

@@ -1,5 +1,7 @@
 """Saving a run, and resuming it. Loading reads and checks everything before it changes anything."""
 
+import contextlib
+import copy
 import numbers
 import os
 from pathlib import Path
@@ -7,12 +9,12 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from samegrad.kernels._common.exchange import one_verdict
+from samegrad.kernels._common.exchange import digest, exchange, one_verdict
 from samegrad.kernels._common.groups import Group, size_of
 from samegrad.kernels._common.random_state import RandomState
-from samegrad.kernels.checkpoint import folder, optimizers, positions, rank_state
-from samegrad.kernels.checkpoint.stored import Stored
-from samegrad.kernels.checkpoint.trained import Model, State, Trained
+from samegrad.kernels.checkpoint import optimizers, positions, writing
+from samegrad.kernels.checkpoint.stored import State, Stored
+from samegrad.kernels.checkpoint.trained import Model, Trained
 
 
 def save_checkpoint(
@@ -52,7 +54,7 @@ def save_checkpoint(
             raise ValueError(f"step must be a whole number of at least 0, not {step!r}.")
         step, final = int(step), Path(directory, f"step-{step}").expanduser()
         steps, exists = call.share(step), call.share(final.exists())
-        given = rank_state.given_companions(scheduler=scheduler, loader=loader, scaler=scaler)
+        given = _companions(scheduler=scheduler, loader=loader, scaler=scaler)
         companions = {name: (type(each).__name__, each.state_dict()) for name, each in given.items()}
     if len(set(steps)) > 1:
         raise ValueError(f"All ranks must save the same step, but they pass {steps}. Count the optimizer's steps.")
@@ -61,8 +63,7 @@ def save_checkpoint(
 
     with one_verdict(group):
         state = trained.state(later_copies=False) | {"optimizer": optimizers.state_of(trained, group), "step": step}
-    own = rank_state.find_own_values(state, group)
-    folder.write(final, state, {"random": dict(RandomState()), "companions": companions, "own": own}, group)
+    writing.write(final, state, companions, group)
     return final
 
 
@@ -97,7 +98,7 @@ def load_checkpoint(
     stored = Stored(Path(directory).expanduser(), group)
     with one_verdict(group):
         trained = Trained(model, optimizer)
-        companions = rank_state.given_companions(scheduler=scheduler, loader=loader, scaler=scaler)
+        companions = _companions(scheduler=scheduler, loader=loader, scaler=scaler)
         states = {name: _companion_state(name, each, stored) for name, each in companions.items()}
         by_position = trained.staged if trained.staged and positions.is_by_position(stored, trained.staged) else None
         if by_position:
@@ -106,12 +107,19 @@ def load_checkpoint(
         weights, step = trained.take(stored), stored.take(stored.find("step"))
     with one_verdict(group):
         restore_optimizer = optimizers.take(trained, stored)
-    stored.read()
+    if lost := set.intersection(*exchange(stored.unplaced, group)):
+        raise stored.misfit(f"there is no place for its {min(lost)}")
     if by_position and not same_schedule:
         positions.require_same_order(stored, by_position, trained, weights)
-    generators = rank_state.random_state_for(stored.rank_states, stored.is_resized, group)
+    generators = _random_state(stored)
 
-    rank_state.restore_companions(companions, states, group)
+    # Only loading a companion's state shows whether it fits. If one does not, all get their earlier state back.
+    with contextlib.ExitStack() as undo:
+        with one_verdict(group):
+            for name, companion in companions.items():
+                undo.callback(companion.load_state_dict, copy.deepcopy(companion.state_dict()))
+                companion.load_state_dict(states[name])
+        undo.pop_all()
     trained.load(weights)
     restore_optimizer()
     if random_state:
@@ -119,16 +127,39 @@ def load_checkpoint(
     return int(step)
 
 
+def _companions(**arguments: Stateful | None) -> dict[str, Stateful]:
+    """The arguments that are not None. Raises a TypeError for one that cannot save its state."""
+    for name, value in arguments.items():
+        if not isinstance(value, Stateful | None):
+            kind, hint = type(value).__name__, " torchdata's StatefulDataLoader has them." if name == "loader" else ""
+            raise TypeError(f"{name} needs state_dict() and load_state_dict(), which a {kind} lacks.{hint}")
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 def _companion_state(name: str, companion: Stateful, stored: Stored) -> State:
     """The stored state for the argument called `name`."""
-    if not stored.rank_states or name not in stored.rank_states[0]["companions"]:
+    if not stored.rank_files or name not in stored.rank_files[0]["companions"]:
         raise stored.misfit(f"it was saved without {name}=")
     if name == "loader" and stored.is_resized:
         raise stored.misfit(
             f"its loaders' positions are those of {stored.saved_ranks} ranks, and now there are "
             f"{size_of(stored.group)}. Leave out loader=, and start the data from a place that you choose"
         )
-    class_name, state = stored.rank_states[0]["companions"][name]
+    class_name, state = stored.rank_files[0]["companions"][name]
     if class_name != type(companion).__name__:
         raise stored.misfit(f"its {name} is a {class_name}, and this one a {type(companion).__name__}")
+    return state
+
+
+def _random_state(stored: Stored) -> RandomState:
+    """This rank's. On another number of ranks, only the generators that all ranks shared then and share now are set.
+
+    The others follow no rule that could be carried over, so they keep the seeds that the script has given them.
+    """
+    state = RandomState()
+    now = exchange({name: digest(each) for name, each in state.items()}, stored.group) if stored.is_resized else [{}]
+    for name in state:
+        then = {each["random"].get(name) for each in stored.rank_files}
+        if len(then) == 1 and len({each.get(name) for each in now}) == 1:
+            state[name] = then.pop() or state[name]
     return state

@@ -1,7 +1,7 @@
 """What a run trains, under the names that a checkpoint gives it: the plain model's, however it is wrapped or cut."""
 
 import copy
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import nn
@@ -9,13 +9,12 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 
 from samegrad.kernels._common.ownership import stage_of
 from samegrad.kernels._common.torch_internals import modules_of
-from samegrad.kernels.checkpoint.stored import Stored
+from samegrad.kernels.checkpoint.stored import State, Stored
 
 if TYPE_CHECKING:
     from samegrad.kernels.pipeline.runner import Pipeline
 
 Model: TypeAlias = "nn.Module | Pipeline"
-State = dict[str, Any]  # nested dictionaries and lists, as torch's `state_dict()` methods give them
 
 
 class Trained:
@@ -51,6 +50,8 @@ class Trained:
                 if is_staged or key in self.staged.keys:
                     self._unstaged.pop(key, None)
         self.outside = [parameter for parameter in self.optimized if parameter not in self.names]
+        # A weight that is tied across stages is stored once.
+        self.later_copies = {each for each, stage in marks.items() if self.staged and not stage.is_first_copy}
 
     def state(self, *, later_copies: bool = True) -> State:
         """This rank's part of "model" and "outside". It shares the parameters' memory."""
@@ -59,22 +60,23 @@ class Trained:
         return {"model": model, "outside": {str(index): each.detach() for index, each in enumerate(self.outside)}}
 
     def take(self, stored: Stored) -> State:
-        """Make room for the stored `state`, and check that it fits."""
-        own_keys = [key for rank_state in stored.rank_states for key in rank_state["own"]]
-        for key in own_keys if stored.is_resized else ():  # all get the first rank's buffers, as under DDP
-            is_list_of_names = key.startswith("optimizer.param_groups.") and key.endswith(".params")
-            if not is_list_of_names and not self._may_be_buffer(key):
-                raise stored.misfit(f"each rank had its own {key}, so it needs {stored.saved_ranks} ranks again")
+        """Read the stored `state`, and check that it fits."""
         state: State = self.state() | ({} if stored.saved_ranks else {"outside": {}})  # the first layout has none
+        # On another number of ranks, all get the first rank's buffers, as under DDP. Each stage checks its own keys.
+        elsewhere = {f"model.{name}" for name in self.staged.keys - state["model"].keys()} if self.staged else ()
+        for key in [key for each in stored.rank_files for key in each["own"] if stored.is_resized]:
+            is_list_of_names = key.startswith("optimizer.param_groups.") and key.endswith(".params")
+            if not is_list_of_names and key not in elsewhere and self._owner_of_buffer(key) is None:
+                raise stored.misfit(f"each rank had its own {key}, so it needs {stored.saved_ranks} ranks again")
         for section, values in state.items():
-            for name, value in values.items():
-                if isinstance(value, dict) and not value and name not in stored.tree.get(section, ()):
+            for name, here in values.items():
+                if isinstance(here, dict) and not here and name not in stored.tree.get(section, ()):
                     continue  # empty extra state leaves no key
-                node, key = stored.find(section, name), f"{section}.{name}"
-                shape = stored.shape(node)
-                if torch.is_tensor(value) and shape != list(value.shape) and not self._takes_shape(key, shape, value):
-                    raise stored.misfit(f"{key} has shape {shape} there, and {list(value.shape)} here")
-                values[name] = stored.take(node, value)
+                key, there = f"{section}.{name}", stored.take(stored.find(section, name), here)
+                shape = list(there.shape) if torch.is_tensor(there) else None
+                if torch.is_tensor(here) and shape != list(here.shape) and not self._is_resizable(key, there):
+                    raise stored.misfit(f"{key} has shape {shape} there, and {list(here.shape)} here")
+                values[name] = there
         return state
 
     def load(self, state: State) -> None:
@@ -87,28 +89,22 @@ class Trained:
             for parameter, value in zip(self.outside, state["outside"].values()):
                 parameter.copy_(value)
 
-    def _may_be_buffer(self, key: str) -> bool:
-        """For a key of another rank's stage, that rank will tell."""
-        owner, attribute = self._owner_of(key)
-        if owner is None:
-            return self.staged is not None and key.removeprefix("model.") in self.staged.keys
-        return not isinstance(getattr(owner, attribute, None), nn.Parameter)
-
-    def _takes_shape(self, key: str, shape: list[int] | None, present: torch.Tensor) -> bool:
+    def _is_resizable(self, key: str, value: object) -> bool:
         """Whether a buffer's module resizes it when it loads, as those of quantization-aware training do."""
-        owner, attribute = self._owner_of(key)
-        if owner is None or shape is None or not self._may_be_buffer(key):
+        owner, attribute = self._owner_of_buffer(key), key.rpartition(".")[2]
+        if owner is None or not torch.is_tensor(value):
             return False
         try:
-            if attribute != "_extra_state":  # this has no fixed shape, and zeros may not be valid in it
-                copy.deepcopy(owner).load_state_dict({attribute: present.new_zeros(shape)}, strict=False)
+            if attribute != "_extra_state":  # this has no fixed shape
+                copy.deepcopy(owner).load_state_dict({attribute: value}, strict=False)
         except RuntimeError:
             return False
         return True
 
-    def _owner_of(self, key: str) -> tuple[nn.Module | None, str]:
+    def _owner_of_buffer(self, key: str) -> nn.Module | None:
+        """This rank's module that has the key. None for a parameter, and for anything outside the model."""
         section, _, name = key.partition(".")
         prefix, dot, attribute = name.rpartition(".")
         staged = self.staged
         owner = staged.owner_of(name) if staged and name in staged.keys else self._modules.get(prefix + dot)
-        return owner if section == "model" else None, attribute
+        return owner if section == "model" and not isinstance(getattr(owner, attribute, None), nn.Parameter) else None

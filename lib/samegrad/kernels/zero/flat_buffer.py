@@ -31,25 +31,25 @@ class FlatBuffer:
     def __init__(self, layout: Layout, ranks: int) -> None:
         self.layout = layout
         self._names = list(layout)
-        self._starts = [0, *itertools.accumulate(math.prod(shape) for shape in layout.values())]
-        self.length = self._starts[-1]
+        self.starts = [0, *itertools.accumulate(math.prod(shape) for shape in layout.values())]
+        self.length = self.starts[-1]
         self.slice_length = (self.length + ranks - 1) // ranks
 
     def pieces(self, start: int, length: int) -> Iterator[Piece]:
         """The parts of parameters that lie in the stretch of `length` numbers from `start`."""
         stop = start + length
-        for index in range(bisect.bisect_right(self._starts, start) - 1, len(self._names)):
-            offset = self._starts[index]
+        for index in range(bisect.bisect_right(self.starts, start) - 1, len(self._names)):
+            offset = self.starts[index]
             if offset >= stop:
                 return
-            first, last = max(start, offset), min(stop, self._starts[index + 1])
+            first, last = max(start, offset), min(stop, self.starts[index + 1])
             if first < last:
                 in_parameter, in_stretch = slice(first - offset, last - offset), slice(first - start, last - start)
                 yield Piece(self._names[index], in_parameter, in_stretch)
 
     def edges(self, least_size: int) -> list[int]:
         """Where in the buffer the parameters of at least `least_size` numbers start and stop."""
-        bounds = itertools.pairwise(self._starts)
+        bounds = itertools.pairwise(self.starts)
         return [edge for start, stop in bounds if stop - start >= least_size for edge in (start, stop)]
 
     def view(self, tensors: Mapping[str, torch.Tensor], start: int, length: int) -> torch.Tensor | None:
@@ -76,7 +76,7 @@ class FlatBuffer:
 
     def split(self, whole: torch.Tensor) -> dict[str, torch.Tensor]:
         """Views of the whole buffer, in the parameters' shapes."""
-        bounds = itertools.pairwise(self._starts)
+        bounds = itertools.pairwise(self.starts)
         return {name: whole[a:b].view(shape) for (name, shape), (a, b) in zip(self.layout.items(), bounds)}
 
 

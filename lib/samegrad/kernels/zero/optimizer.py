@@ -1,7 +1,6 @@
 """`ShardedAdamW`: torch's interface and the checks around `core.py`, so that all ranks take one process's step."""
 
 import contextlib
-import copy
 import math
 import weakref
 from collections import Counter
@@ -11,25 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from samegrad.kernels._common.exchange import exchange, one_verdict
+from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, rank_in, size_of
-from samegrad.kernels._common.ownership import Owners, differing_tensors, stage_of
-from samegrad.kernels._common.torch_internals import (
-    ScalesItsOwnGradients,
-    persistent_buffers,
-    tell_scaler,
-    uncompiled,
-    version_of,
-)
-from samegrad.kernels.zero import state as whole_state
-from samegrad.kernels.zero.core import PARTS, Clipping, Settings, Slices
-from samegrad.kernels.zero.edits import EditWatch
+from samegrad.kernels._common.ownership import stage_of
+from samegrad.kernels._common.torch_internals import ScalesItsOwnGradients, persistent_buffers, tell_scaler, uncompiled
+from samegrad.kernels.zero.core import PARTS, Clipping, Settings
+from samegrad.kernels.zero.edits import EditWatch, require_harmless
 from samegrad.kernels.zero.flat_buffer import Layout, numbers_of
-from samegrad.kernels.zero.replicas import counts_here, data_parallel_group, groups_across, require_replica, start_alike
+from samegrad.kernels.zero.replicas import Replicas
+from samegrad.kernels.zero.state import ShardedState
 
 Parameters = Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]]
-
-LATER_COPY = " (copy)"  # ends the name of a tied weight that two stages on this rank each have
 
 
 class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
@@ -74,26 +65,20 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                 raise TypeError(f"With params=, the first argument must be a module, not a {type(model).__name__}.")
             params = model
             model = nn.Module()
-        self.steps = 0
-        self.grad_norm: torch.Tensor | None = None
-        self.names: dict[torch.Tensor, str] = {}
-        self._named: dict[str, torch.Tensor] = {}
-        self._model_names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        self._owners, self._edits = Owners(model), EditWatch()
-        self._weight_states: dict[torch.Tensor, tuple[int, torch.Size]] = {}  # as the last step left them
-        self._replicas: set[str] = set()  # the names of all but the frozen parameters that are a rank's own
-        self._first_group_is_implied = params is None
-        weakref.finalize(self, self._edits.close)
-
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         with one_verdict(group):
             super().__init__(model.parameters() if params is None else params, defaults)
-            self._settings()
-        given = [parameter for settings in self.param_groups for parameter in settings["params"]]
-        self.group = data_parallel_group(given, group)
-        self._admit(given, dict(model.named_parameters()) | persistent_buffers(model))
-        self._use(self._new_slices([name for name, parameter in self._named.items() if parameter.requires_grad]))
+            given = self._settings().keys()
+        self.steps = 0
+        self.grad_norm: torch.Tensor | None = None
+        self._first_group_is_implied = params is None
+        self._replicas, self._edits = Replicas(model, given, group), EditWatch()
+        self.group, self.names, self._named = self._replicas.group, self._replicas.names, self._replicas.parameters
+        weakref.finalize(self, self._edits.close)
+        self._admit(dict(model.named_parameters()) | persistent_buffers(model))
+        self._slices = self._new_slices(name for name, parameter in self._named.items() if parameter.requires_grad)
         self._slices.follow(self._slices.flat_weights(self.layout), self.shards["master"])
+        self._slices.show(self.state)
 
     @property
     def shards(self) -> dict[str, torch.Tensor]:
@@ -122,48 +107,21 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                 first["params"] = [parameter for parameter in first["params"] if parameter not in moving]
                 super().add_param_group(param_group | {"params": added})
                 self._settings()
-            self._admit(self.param_groups[-1]["params"], {})
+            self._admit({})
             undo.pop_all()
 
-    def _admit(self, parameters: list[torch.Tensor], also_broadcast: Mapping[str, torch.Tensor]) -> None:
-        """Name the parameters that are new, and make them equal on all ranks. They get their state later."""
-        given_names = {
-            parameter: name
-            for settings in self.param_groups
-            for parameter, name in zip(settings["params"], settings.get("param_names", ()))
-            if name not in also_broadcast
-        }
-        new: dict[str, torch.Tensor] = {}
-        for parameter in dict.fromkeys(parameters):
-            if parameter not in self.names:
-                name = self._model_names.get(parameter) or given_names.get(parameter)
-                if stage := stage_of(parameter):
-                    name = stage.name + LATER_COPY * (stage.name in new or stage.name in self._named)
-                if name is None or name in new or name in self._named:
-                    name = f"parameter{len(self._named) + len(new)}"
-                new[name] = parameter
-        trained = {name for name, parameter in new.items() if parameter.requires_grad}
-        others = {name: tensor for name, tensor in also_broadcast.items() if stage_of(tensor) is None}
-        self._replicas |= start_alike(others | new, trained, self._owners, self.group)
-        for name, parameter in new.items():
-            self.names[parameter], self._named[name] = name, parameter
-            self._weight_states[parameter] = _state_of(parameter)
+    def _admit(self, also_broadcast: Mapping[str, torch.Tensor]) -> None:
+        """Take on the parameters that are new. They get their state later."""
+        for parameter in self._replicas.admit(self.param_groups, also_broadcast).values():
             if size_of(self.group) > 1 and stage_of(parameter) is None:  # a pipeline's gradients are averaged already
                 self._edits.watch(parameter)
-        self._across = groups_across(self.names, self.group)
-        replicas = {name: self._owners.of(each) for name, each in self._named.items() if name in self._replicas}
-        self._uncounted = {name for name, ownership in replicas.items() if not counts_here(ownership, self._across)}
 
-    def _new_slices(self, names: Iterable[str]) -> Slices:
+    def _new_slices(self, names: Iterable[str]) -> ShardedState:
         """State, all zeros, for these parameters in this order. Checkpoints use this too."""
         parameters = {name: self._named[name] for name in names}
         for name, parameter in parameters.items():
-            require_replica(name, parameter, self._owners, self.group)
-        return Slices(parameters, self.group)
-
-    def _use(self, slices: Slices) -> None:
-        self.state.clear()
-        self._slices, self._moments = slices, whole_state.Moments(slices, self.state)
+            self._replicas.require(name, parameter)
+        return ShardedState(parameters, self.group)
 
     def _make_room_for(self, names: Iterable[str]) -> None:
         """Cut the buffer anew if a parameter has its first gradient, or if the model was resized, moved or cast."""
@@ -179,8 +137,9 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                         f"{name} now has shape {shape}, which its moments do not fit. Make a new optimizer."
                     )
             new = self._new_slices(held)
-        whole_state.carry_over(old, new)
-        self._use(new)
+        new.carry_over(old)
+        new.show(self.state)
+        self._slices = new
 
     # The step
 
@@ -222,11 +181,11 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             self.grad_norm = None if max_norm is None else torch.full((), math.inf, device=self._slices.device)
             return loss
 
-        clipping = None if max_norm is None else Clipping(max_norm, self._across, self._uncounted)
+        clipping = None if max_norm is None else Clipping(max_norm, self._replicas.across, self._replicas.uncounted)
         loss_scale = getattr(self, "grad_scale", None)
         self.grad_norm = self._slices.step(settings, clipping, 1.0 if loss_scale is None else float(loss_scale))
-        self._note_weights(settings)
-        self._moments.count_steps()
+        self._replicas.note_equal(settings)
+        self._slices.show_steps()
         self.steps += bool(settings)
         return loss
 
@@ -235,56 +194,34 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         call = None if max_norm is None else float(max_norm), hasattr(self, "found_inf")
         overflows = {bool(getattr(self, "found_inf", False))}  # each verdict sends it as it is by then, and adds to it
         with contextlib.ExitStack() as whole_model:
-            for group in self._across:
+            for group in self._replicas.across:
                 part = whole_model.enter_context(one_verdict(group))
                 part.alike(call, "All parts of the model must step with the same max_norm, and a scaler or none.")
                 part.judge(overflows, lambda found: overflows.update(*found))
             with one_verdict(self.group) as verdict:
                 if max_norm is not None and not max_norm >= 0:
                     raise ValueError(f"max_norm must be at least 0, not {max_norm!r}.")
-                by_parameter, edits = self._settings(), self._edits.edited()
+                by_parameter = self._settings()
                 if by_parameter.keys() - self.names.keys():
                     raise ValueError("A parameter was put into param_groups by hand. Use add_param_group().")
                 settings = {self.names[parameter]: each for parameter, each in by_parameter.items()}
                 verdict.alike(
-                    (settings, call, len(self.names)),
+                    (settings, call),
                     "The ranks must step with the same parameter groups, learning rates and other settings, and the "
                     "same max_norm. Does a scheduler follow each rank's own loss, or step on only some ranks?",
                 )
-                verdict.alike(self._moments.read(self.state), "All ranks must reset the same parameters' state.")
+                verdict.alike(self._slices.take_over(self.state), "All ranks must reset the same parameters' state.")
                 verdict.judge(overflows, lambda found: overflows.update(*found))
-                has_gradient = verdict.share([each.grad is not None for each in self.names])
-                gradient_edited = verdict.share([each in edits for each in self.names])
-                after_look = verdict.share([self._edits.after_look(each) for each in self.names])
-                verdict.judge(self._edits.take_drops(), _require_equal_drops)
-                weight_edited = verdict.share([_state_of(each) != self._weight_states[each] for each in self.names])
-
-            def on_any_rank(by_rank: list[list[bool]]) -> dict[str, torch.Tensor]:
-                names = [name for name, flags in zip(self._named, zip(*by_rank)) if any(flags)]
-                return {name: self._named[name] for name in names if name in settings}
-
-            used = on_any_rank(has_gradient)
+                self._edits.compare_drops(verdict)
+                has_gradient = verdict.share([parameter.grad is not None for parameter in by_parameter])
+                was_changed = verdict.share(list(map(self._replicas.was_changed, settings)))
+                edits = verdict.share(self._edits.findings(by_parameter))
+            used = {name: settings[name] for name, *on_ranks in zip(settings, *has_gradient) if any(on_ranks)}
             if not any(overflows):
-                differ = [len(set(found) - {None}) > 1 for found in zip(*after_look)]
-                self._require_equal_gradients(on_any_rank([*gradient_edited, differ]), edits)
-                weights = {name: each for name, each in on_any_rank(weight_edited).items() if name in self._replicas}
-                if weights and (differing := differing_tensors(weights, self.group)):
-                    raise ValueError(f"{differing[0]} was changed outside the optimizer, and differs between ranks.")
+                require_harmless(dict(zip(settings, by_parameter)), edits, self.group)
+                self._replicas.require_equal([name for name, *on_ranks in zip(settings, *was_changed) if any(on_ranks)])
                 self._make_room_for(used)
-                self._note_weights(weights)
-        return {name: settings[name] for name in used}, any(overflows)
-
-    def _require_equal_gradients(self, edited: dict[str, torch.Tensor], edits: dict[torch.Tensor, str]) -> None:
-        """Any edit is right for gradients that were averaged before, by DDP for instance, and so are still equal."""
-        gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in edited.items()}
-        if gradients and (differing := differing_tensors(gradients, self.group)):
-            edit = next(filter(None, exchange(edits.get(edited[differing[0]]), self.group)), "only some ranks")
-            raise ValueError(
-                f"This rank's own gradient of {differing[0]} was changed by {edit} in a way that may depend on its "
-                "values, as clip_grad_norm_ and clip_grad_value_ do. ShardedAdamW averages inside step(), and the mean "
-                "of clipped gradients is not the clipped mean. Use step(max_norm=...), or call all_reduce_gradients "
-                "before you look at the gradients to change or drop them."
-            )
+        return used, any(overflows)
 
     def _settings(self) -> dict[torch.Tensor, Settings]:
         """Raises a ValueError for settings that are not valid."""
@@ -299,9 +236,6 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
             found |= dict.fromkeys(group["params"], Settings(lr, beta1, beta2, eps, decay, bool(group.get("maximize"))))
         return found
 
-    def _note_weights(self, names: Iterable[str]) -> None:
-        self._weight_states |= {self._named[name]: _state_of(self._named[name]) for name in names}
-
     # The whole state
 
     def gather_state(self, *, sliced: bool = True) -> dict[str, Any] | None:
@@ -311,9 +245,10 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         The other ranks get None. `sliced=False` uses a plain gather, which needs room for a whole vector on the first
         rank's device.
         """
-        slices, missed = self._export()
-        state = {"step": self.steps, **whole_state.gather(slices, sliced)} | ({"missed": missed} if missed else {})
-        return state if rank_in(self.group) == 0 else None
+        slices, shards, missed = self._export()
+        state: dict[str, Any] = {"step": self.steps} | {part: slices.gather(shards[part], sliced) for part in PARTS}
+        state |= {"missed": missed} if missed else {}
+        return state if slices.rank == 0 else None
 
     def scatter_state(self, state: Mapping[str, Any] | None, *, sliced: bool = True) -> None:
         """Load what `gather_state` gave, which the group's first rank passes. The model's weights follow the master's.
@@ -325,7 +260,7 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
         steps, steps_by_name = summaries[0]
         shapes = [(name, numbers_of(self._named[name]).shape) for name in steps_by_name]
         slices = self._slices if shapes == list(self.layout.items()) else self._new_slices(steps_by_name)
-        whole_state.scatter(slices, state or {}, sliced)
+        slices.scatter(state or {}, sliced)
         self._install(slices, steps, steps_by_name)
 
     def _summarise(self, state: Mapping[str, Any] | None) -> tuple[int, dict[str, int]]:
@@ -341,40 +276,27 @@ class ShardedAdamW(ScalesItsOwnGradients, torch.optim.Optimizer):
                     raise ValueError(f"{part} of {name} is {shapes.get(name)}, but the model's {wanted.get(name)}.")
         return int(state["step"]), {name: int(state["step"]) - state.get("missed", {}).get(name, 0) for name in names}
 
-    def _export(self) -> tuple[Slices, dict[str, int]]:
-        """The slices as they are now, and the steps that parameters missed. Checkpoints use this too.
+    def _export(self) -> tuple[ShardedState, dict[str, torch.Tensor], dict[str, int]]:
+        """The slices, their shards as they are now, and the steps that parameters missed. Checkpoints use this too.
 
         The master weights follow the model's in a copy, since averaged weights may have been swapped in for a moment.
         """
-        self._moments.read(self.state)
+        self._slices.take_over(self.state)
         self._make_room_for([])
-        slices = copy.copy(self._slices)
-        slices.shards = slices.shards | {"master": slices.shards["master"].clone()}
-        slices.follow(slices.flat_weights(self.layout), slices.shards["master"])
-        return slices, {name: missed for name in self.layout if (missed := self.steps - slices.steps[name])}
+        slices, master = self._slices, self.shards["master"].clone()
+        slices.follow(slices.flat_weights(self.layout), master)
+        missed = {name: self.steps - slices.steps[name] for name in self.layout if slices.steps[name] != self.steps}
+        return slices, slices.shards | {"master": master}, missed
 
-    def _install(self, slices: Slices, steps: int, steps_by_name: dict[str, int]) -> None:
+    def _install(self, slices: ShardedState, steps: int, steps_by_name: dict[str, int]) -> None:
         """Replace the whole state, and give the model the master weights. Checkpoints use this too."""
-        self.steps, slices.steps = steps, Counter(steps_by_name)
-        self._use(slices)
+        self._slices, self.steps, slices.steps = slices, steps, Counter(steps_by_name)
+        slices.show(self.state)
         slices.publish()
-        self._note_weights(self.layout)
+        self._replicas.note_equal(self.layout)
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError("One rank has only a slice. Use gather_state() or save_checkpoint().")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         raise NotImplementedError("One rank has only a slice. Use scatter_state() or load_checkpoint().")
-
-
-def _require_equal_drops(drops: list[int | None]) -> None:
-    if len(set(drops) - {None}) > 1:
-        raise ValueError(
-            "Only some ranks have called zero_grad() after reading their own gradients, as to skip a bad batch. One "
-            "process would skip it whole, so let the ranks agree on that first, with an all-reduce."
-        )
-
-
-def _state_of(parameter: torch.Tensor) -> tuple[int, torch.Size]:
-    """It changes with every edit in place, and when `.data` gets another shape."""
-    return version_of(parameter), parameter.shape
