@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samegrad.kernels._common.autocast import outside_autocast
+from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import is_sharded, rank_in, ranks_of, size_of
 from samegrad.kernels._common.ownership import fingerprints, stage_groups
@@ -113,9 +113,7 @@ class MixtureOfExperts(nn.Module):
         """Check the tokens, and give what is equal on ranks that will send alike, now and in the backward."""
         if tokens.ndim == 0 or tokens.shape[-1] != self.width:
             raise ValueError(f"Expected tokens of shape (..., {self.width}), not {tuple(tokens.shape)}.")
-        autocast = torch.is_autocast_enabled(tokens.device.type) and torch.get_autocast_dtype(tokens.device.type)
-        is_cast = autocast and torch.float64 not in (tokens.dtype, self.router.dtype)
-        if tokens.device != self.router.device or not (is_cast or tokens.dtype == self.router.dtype):
+        if tokens.device != self.router.device or autocast_dtype(tokens) != autocast_dtype(self.router):
             raise ValueError(
                 f"The tokens are {tokens.dtype} on {tokens.device}, but the layer is {self.router.dtype} on "
                 f"{self.router.device}."
@@ -128,7 +126,7 @@ class MixtureOfExperts(nn.Module):
                     'alone. Call fully_shard(layer.experts, mesh=mesh["dp"]) first, then shard the rest over all ranks.'
                 )
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (tokens, *self.parameters())]
-        return self._settings, trained, tokens.dtype, autocast
+        return self._settings, trained, tokens.dtype, autocast_dtype(tokens)
 
 
 def _check_arguments(sizes: dict[str, int], mesh: Any, normalize: bool) -> None:
