@@ -1,5 +1,6 @@
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import samegrad
 from samegrad.kernels import broadcast_weights
-from samegrad.kernels.weights import core
+from samegrad.kernels.weights import core, shards
 from samegrad.kernels.weights.shards import gather
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.mesh import make_mesh
@@ -50,6 +51,12 @@ def transposed_pair():
     return model
 
 
+def expanded_pair():
+    model = pair(False)
+    model[1].weight = nn.Parameter(torch.ones(4).expand(4, 4))
+    return model
+
+
 def test_tied_weights_travel_once_and_untied_ones_stay_apart(pool):
     def send():
         update = broadcast_weights(model := pair(dist.get_rank() < 2), version="v7" if dist.get_rank() == 0 else None)
@@ -69,6 +76,7 @@ def test_tied_weights_travel_once_and_untied_ones_stay_apart(pool):
         (lambda: pair(False).append(nn.Linear(1, 1, bias=False)), "Rank 2: 2.weight is not sent"),
         (lambda: nn.Sequential(nn.Linear(4, 4, False), nn.Linear(2, 8, False)), r"shape \[8, 2\] here, not \[4, 4\]"),
         (lambda: pair(False).double(), "float64 here, not float32"),
+        (lambda: expanded_pair(), "Rank 2: 1.weight is expanded here"),
     ],
 )
 def test_one_refusal_stops_everyone_before_anything_changes(pool, odd_one, message):
@@ -105,10 +113,11 @@ def test_the_core_alone_moves_the_bytes(pool):
         entries = [weight.entry for weight in weights]
         assert core.objections(entries, weights, cast=False, complete=True) == []
         assert core.objections(entries[1:], weights, cast=False, complete=True) == ["large is not sent"]
-        plan = core.plan_messages(weights, bucket_bytes=200)
-        assert [[entry.names[0] for entry in message] for message in plan.messages] == [["large"], ["small", "strided"]]
+        messages = core.plan_messages(weights, bucket_bytes=200)
+        assert [[entry.names[0] for entry in message] for message in messages] == [["large"], ["small", "strided"]]
         before = {name: tensor.clone() for name, tensor in tensors.items()}
-        core.transfer(weights, plan, "sender" if rank == 1 else "receiver", 1, None)
+        role = "sender" if rank == 1 else "receiver"
+        core.Transfer(messages, core.by_name(weights), role, 1, None, bucket_bytes=200, direct=False).run()
         return before, tensors
 
     before, after = zip(*pool.run(send))
@@ -143,6 +152,36 @@ def test_ranks_of_one_mesh_that_pass_other_models_all_raise_and_replicas_are_ove
     before, after = zip(*sized_pool.run(send))
     assert not before[0]["0.weight"].equal(before[2]["0.weight"])
     assert_identical(after, [before[0]] * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4])
+@pytest.mark.parametrize(
+    ("axes", "members", "mistaken"), [("within", [0, 2], [1]), (("side", "within"), [0], [2, 3])], ids=str
+)
+def test_a_helper_outside_the_group_that_passes_no_shards_stops_everyone(sized_pool, axes, members, mistaken):
+    def send():
+        from torch.distributed.fsdp import fully_shard
+
+        torch.manual_seed(rank := dist.get_rank())
+        mesh, group = make_mesh(samegrad.current_device(), side=2, within=2)[axes], dist.new_group(members)
+        plain, sharded = pair(False), fully_shard(pair(False), mesh=mesh)
+        model = sharded if 0 in mesh.mesh else plain
+        before = state_of(model)
+        dist.barrier()
+        if model is sharded or rank in members:
+            message = "holds no shard of the sender's" if rank in mistaken else "different shards"
+            with mock.patch.object(shards, "_PATIENCE", 2), pytest.raises(ValueError, match=message):
+                broadcast_weights(plain if rank in mistaken else model, group=group)
+            assert_identical(state_of(model), before)
+            broadcast_weights(model, group=group)
+        dist.barrier()
+        assert not any(each.get_group_store().check([shards._MARK]) for each in mesh.get_all_groups())
+        return state_of(model)
+
+    sized_pool.guard = False
+    found = sized_pool.run(send)
+    assert_identical(found[members[-1]], found[0])
 
 
 def test_one_process():

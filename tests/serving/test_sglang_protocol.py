@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import samegrad
 from samegrad._runtime.wire import free_port
+from samegrad.kernels.weights import shards
 from samegrad.serving import Engine, EngineError, EngineServer, UpdateGroup, WeightSender
 from samegrad.serving.engine import ROUTES
 from samegrad.workloads.llama import save_tiny_llama, tiny_llama
@@ -244,3 +246,20 @@ def test_a_sharded_trainer_sends_and_fails_together(pool, protocol):
     [logits] = pool.run(send)[0]
     torch.testing.assert_close(logits, add_lora(tiny_llama(1), ["q_proj"])(torch.tensor([PROMPT])).logits)
     error_on_every_rank(pool, lambda: sys.modules["__main__"].sender.send(sys.modules["__main__"].model), "is closed")
+
+
+@pytest.mark.parametrize("protocol", ["samegrad", "sglang"])
+def test_a_trainers_rank_that_passes_no_shards_stops_the_others(pool, protocol):
+    def send():
+        from torch.distributed.fsdp import fully_shard
+
+        rank, plain = dist.get_rank(), tiny_llama(1)
+        sharded = fully_shard(tiny_llama(1), mesh=make_mesh(samegrad.current_device(), dp=3))
+        with WeightSender([Engine(tiny_llama())] if rank == 0 else [], protocol=protocol) as sender:
+            dist.barrier()
+            with mock.patch.object(shards, "_PATIENCE", 2), pytest.raises(ValueError, match="shard"):
+                sender.send(plain if rank == 1 else sharded)
+            sender.send(sharded)
+
+    pool.guard = False
+    pool.run(send)

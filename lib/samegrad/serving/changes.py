@@ -11,6 +11,7 @@ Step 3 alone decides what an engine ends up with. So a stale copy, or a stale en
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,8 +20,7 @@ import torch.distributed as dist
 from samegrad.kernels._common.blocks import as_bytes
 from samegrad.kernels._common.exchange import exchange_json
 from samegrad.kernels._common.groups import Group, device_of
-from samegrad.kernels.weights.broadcast import Handshake
-from samegrad.kernels.weights.core import Entry, Plan, Weight, plan_messages, transfer
+from samegrad.kernels.weights.core import Entry, Transfer, Weight, by_name, plan_messages
 from samegrad.kernels.weights.shards import assign
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by an element's size; larger ones are read as int64
@@ -34,13 +34,14 @@ class ChangeSender:
     def __init__(self) -> None:
         self.copies: dict[str, torch.Tensor] = {}
 
-    def __call__(self, handshake: Handshake, plan: Plan) -> int:
+    def __call__(self, transfer: Transfer) -> int:
         """Bring the receivers up to date, and return the bytes that this took."""
-        group, copies = handshake.group, []
+        group, copies = transfer.group, []
         dtypes_held = zip(*exchange_json(None, group)[1:])
         counts: list[int | None] = []  # of the changed words; None for a tensor that will be sent whole
         parts = []
-        for entry, (weight,), held in zip(plan.entries, plan.targets(handshake.weights), dtypes_held):
+        for entry, held in zip(transfer.entries, dtypes_held):
+            [weight] = transfer.targets(entry)
             dtypes = {dtype for on_rank in held for dtype in on_rank}
             value = weight.value().to("cpu", getattr(torch, dtypes.pop() if len(dtypes) == 1 else entry.dtype))
             places = self._update_copy(entry.names[0], value)
@@ -49,7 +50,7 @@ class ChangeSender:
             parts += [] if places is None else [as_bytes(places), as_bytes(_words(value)[places])]
         exchange_json([[copy.entry for copy in copies], counts], group)
         data = torch.cat([torch.empty(0, dtype=torch.uint8), *parts]).to(device_of(group))
-        _broadcast(data, plan.bucket_bytes, group)
+        _broadcast(data, transfer.bucket_bytes, group)
 
         own = [None if count is None else _checksum(copy.tensor) for copy, count in zip(copies, counts)]
         found = zip(*exchange_json(None, group)[1:])
@@ -58,10 +59,9 @@ class ChangeSender:
             for copy, checksum, held in zip(copies, own, found)
             if checksum is None or any(each != checksum for on_rank in held for each in on_rank)
         ]
-        rest = plan_messages(stale, plan.bucket_bytes, plan.direct)
-        exchange_json(rest.messages, group)
-        transfer(stale, rest, "sender", 0, group)
-        return len(data) + rest.nbytes
+        rest = plan_messages(stale, transfer.bucket_bytes)
+        exchange_json(rest, group)
+        return len(data) + replace(transfer, messages=rest, weights=by_name(stale)).run()
 
     def _update_copy(self, name: str, value: torch.Tensor) -> torch.Tensor | None:
         """The places of the words that have changed, or None if the whole tensor is smaller than a list of them."""
@@ -75,23 +75,22 @@ class ChangeSender:
         return places
 
 
-def receive_changes(handshake: Handshake, plan: Plan) -> int:
+def receive_changes(transfer: Transfer) -> int:
     """A receiver's side. The ranks of one engine gather each of their sharded tensors together."""
-    group, targets = handshake.group, plan.targets(handshake.weights)
+    group, targets = transfer.group, [transfer.targets(entry) for entry in transfer.entries]
     exchange_json([[weight.entry.dtype for weight in own] for own in targets], group)
     described, counts = exchange_json(None, group)[0]
     entries = [Entry(*entry) for entry in described]
     sizes = [(count or 0) * word.itemsize for entry, count in zip(entries, counts) for word in (_PLACE, _word(entry))]
     data = torch.empty(sum(sizes), dtype=torch.uint8, device=device_of(group))
-    _broadcast(data, plan.bucket_bytes, group)
+    _broadcast(data, transfer.bucket_bytes, group)
 
     parts, checksums = data.split(sizes), []
     for entry, count, own, places, words in zip(entries, counts, targets, parts[::2], parts[1::2]):
         checksums.append([] if count is None else [_patch(weight, entry, places, words) for weight in own])
     exchange_json(checksums, group)
-    rest = plan._replace(messages=[[Entry(*entry) for entry in each] for each in exchange_json(None, group)[0]])
-    transfer(handshake.weights, rest, "receiver", 0, group)
-    return len(data) + rest.nbytes
+    rest = [[Entry(*entry) for entry in message] for message in exchange_json(None, group)[0]]
+    return len(data) + replace(transfer, messages=rest).run()
 
 
 def _patch(weight: Weight, entry: Entry, places: torch.Tensor, words: torch.Tensor) -> int | None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from samegrad.kernels.weights.broadcast import Handshake, Options, TornUpdate, Update, run_update, send_everything
+from samegrad.kernels.weights.broadcast import Options, TornUpdate, Update, run_update
+from samegrad.kernels.weights.core import Transfer
 from samegrad.serving.changes import receive_changes
 from samegrad.serving.errors import EngineError
 from samegrad.serving.fields import require_at_least
@@ -65,10 +66,8 @@ class Receiver:
             nonlocal update, refusal
             served.torn = True
             try:
-                update = run_update(
-                    Handshake(self._model, 0, self._groups[name].process_group, Options()),
-                    receive_changes if changes_only else send_everything,
-                )
+                move = receive_changes if changes_only else Transfer.run
+                update = run_update(self._model, 0, self._groups[name].process_group, Options(), move)
             except ValueError as error:
                 refusal, served.torn = str(error), was_torn
             except RuntimeError as error:

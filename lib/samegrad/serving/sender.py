@@ -6,15 +6,9 @@ from typing import Any, Literal, Self
 import torch
 import torch.distributed as dist
 
-from samegrad.kernels.weights.broadcast import (
-    Handshake,
-    Options,
-    Update,
-    broadcast_weights,
-    call_off,
-    run_update,
-    send_everything,
-)
+from samegrad.kernels.weights.broadcast import Options, Update, broadcast_weights, run_update
+from samegrad.kernels.weights.core import Transfer
+from samegrad.kernels.weights.shards import meeting, mesh_of, on_mesh
 from samegrad.serving import sglang
 from samegrad.serving.changes import ChangeSender
 from samegrad.serving.fleet import Fleet
@@ -90,15 +84,14 @@ class WeightSender:
         try:
             versions = fleet.check_alive()
             _ = fleet.group.process_group  # raises if the group is closed
-        except (RuntimeError, ValueError) as error:
-            call_off(model, str(error))
-            raise
+        except (RuntimeError, ValueError):
+            with meeting(mesh_of(model), is_helper=False) as axes, on_mesh(axes):  # where the helpers now wait
+                raise
         if changes is not None and versions != self._versions:
             changes.copies.clear()
 
         def own_part() -> None:
-            handshake = Handshake(model, 0, fleet.group.process_group, settings)
-            self.last_update = run_update(handshake, changes or send_everything)
+            self.last_update = run_update(model, 0, fleet.group.process_group, settings, changes or Transfer.run)
 
         replies = fleet.ask_during(own_part, "receive_weights", changes_only=changes is not None)
         self._versions = [reply["weight_version"] for reply in replies]

@@ -7,8 +7,8 @@ from typing import Any, NotRequired, TypedDict
 import torch
 
 from samegrad.kernels.replicas import hash_tensor
-from samegrad.kernels.weights.core import Entry, Weight, objections
-from samegrad.kernels.weights.naming import weights_of
+from samegrad.kernels.weights.core import Entry, Weight, by_name, objections
+from samegrad.kernels.weights.inventory import weights_of
 from samegrad.kernels.weights.shards import assign
 from samegrad.serving.errors import EngineError
 from samegrad.serving.generation import Version
@@ -48,7 +48,7 @@ class ServedWeights:
 
     def by_name(self) -> dict[str, Weight]:
         """It is read anew each time, since a model in process may have been changed by its owner."""
-        return {name: weight for weight in weights_of(self._model) for name in weight.names}
+        return by_name(weights_of(self._model))
 
     def objections_to(self, entries: list[Entry], cast: bool) -> list[str]:
         return objections(entries, weights_of(self._model), cast, complete=False)

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from samegrad.kernels._common.blocks import as_bytes
-from samegrad.kernels._common.groups import device_of
+from samegrad.kernels._common.groups import device_of, rank_in
 from samegrad.kernels.weights.adapters import has_adapters
-from samegrad.kernels.weights.broadcast import Options, first_on_mesh
+from samegrad.kernels.weights.broadcast import Options
 from samegrad.kernels.weights.core import Weight, dtype_name
-from samegrad.kernels.weights.inventory import FSDP1_ADVICE, WHOLE, Inventory, mesh_of
+from samegrad.kernels.weights.inventory import FSDP1_ADVICE, WHOLE, Inventory
+from samegrad.kernels.weights.shards import meeting, mesh_of, on_mesh
 from samegrad.serving.errors import EngineError
 from samegrad.serving.fleet import Fleet
 from samegrad.serving.raw import FLATTENED
@@ -38,13 +39,20 @@ class SendOptions:
 def send(model: torch.nn.Module, fleet: Fleet | None, options: SendOptions) -> list[Any]:
     """One whole update. A rank without a `fleet` only helps to gather the sender's shards."""
     mesh = mesh_of(model)
-    if not first_on_mesh(fleet is not None or None, mesh):
+    with meeting(mesh, is_helper=fleet is None) as axes, on_mesh(axes) as have_engines:
+        if fleet is None and mesh is None:
+            raise ValueError(f"Rank {rank_in(None)} has no engines, and holds no shard of a rank that has.")
+        options.check()
+        have_engines.append(fleet is not None)
+    if not any(have_engines):
         raise ValueError("This rank has no engines, and holds no shard of a rank that has.")
-    _on_all_shards(mesh, options.check)
-    weights = _on_all_shards(mesh, lambda: _weights_to_send(model, options))
+    with on_mesh(axes, EngineError):
+        weights = _weights_to_send(model, options)
 
     def on_sender(step: Callable[[Fleet], Any]) -> Any:
-        return _on_all_shards(mesh, lambda: [] if fleet is None else step(fleet))
+        """If `step` fails, the other ranks of the mesh raise too, and do not wait in the next gather."""
+        with on_mesh(axes, EngineError):
+            return [] if fleet is None else step(fleet)
 
     on_sender(Fleet.check_alive)
     try:
@@ -59,19 +67,6 @@ def send(model: torch.nn.Module, fleet: Fleet | None, options: SendOptions) -> l
         if fleet is not None:
             fleet.tell_those_alive("continue_generation")
         raise
-
-
-def _on_all_shards(mesh: Any, step: Callable[[], Any]) -> Any:
-    """If `step` fails on one rank of the mesh, the others raise too, and do not wait in the next gather."""
-    try:
-        result = step()
-    except Exception as error:
-        first_on_mesh([isinstance(error, ValueError), str(error)], mesh)
-        raise
-    if failure := first_on_mesh(None, mesh):
-        is_bad_input, message = failure
-        raise (ValueError if is_bad_input else EngineError)(message)
-    return result
 
 
 def _weights_to_send(model: torch.nn.Module, options: SendOptions) -> list[Weight]:

@@ -4,6 +4,7 @@ Adapters are merged in a copy of one layer at a time. Merging and unmerging the 
 its weights back in bf16. LoRA is from Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models" (2021).
 """
 
+import json
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -131,30 +132,19 @@ def _trial_input(base: Any) -> torch.Tensor:
     return torch.randn(shape, generator=generator).to(base.weight)
 
 
-def settings_of(module: Any) -> dict[str, str]:
-    """What decides the function of one of peft's modules besides its tensors, as text. Other modules give nothing."""
+def settings_of(module: Any) -> dict[str, Any]:
+    """What decides the function of one of peft's modules besides its tensors, as JSON. Other modules give nothing."""
     if not is_a(module, *_OF_PEFT):
         return {}
-    settings = {"active_adapters": repr(list(module.active_adapters))}
+    settings: dict[str, Any] = {"active_adapters": list(module.active_adapters)}
     if is_a(module, "peft.PeftModel"):
         config = module.peft_config.get(module.active_adapter)
-        return settings | {"alora_invocation_tokens": repr(getattr(config, "alora_invocation_tokens", None))}
-    settings["disable_adapters"] = repr(module.disable_adapters)
-    settings["merged_adapters"] = repr(list(getattr(module, "merged_adapters", [])))
-    for name, value in vars(module).items():
-        if not name.startswith("_") and name not in _IRRELEVANT:
-            settings[name] = _describe(value)
-    return settings
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{key!r}: {_describe(each)}" for key, each in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_describe, value)) + "]"
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return repr(float(value))
-    return repr(value) if value is None or isinstance(value, bool | str) else type(value).__name__
+        settings["alora_invocation_tokens"] = getattr(config, "alora_invocation_tokens", None)
+    else:
+        settings["disable_adapters"] = module.disable_adapters
+        settings["merged_adapters"] = getattr(module, "merged_adapters", [])
+        settings |= {name: each for name, each in vars(module).items() if name[0] != "_" and name not in _IRRELEVANT}
+    return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
 
 def remembers_old_weights(module: Any) -> bool:

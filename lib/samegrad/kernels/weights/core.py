@@ -1,12 +1,12 @@
 """The weight broadcast itself: describe the tensors, let each receiver object, and then move their bytes.
 
 1. The sender describes each `Weight` by an `Entry`: its names, dtype and shape.
-2. It cuts the entries into messages with `plan_messages`, and tells the others its `Plan`.
+2. It cuts the entries into messages with `plan_messages`, and tells the others.
 3. Each receiver lists its `objections`. Nothing is sent unless there are none.
-4. All ranks call `transfer`. An update of N bytes takes about N / bandwidth + messages × latency, so small tensors
+4. All ranks run a `Transfer`. An update of N bytes takes about N / bandwidth + messages × latency, so small tensors
    share a message. A large one travels from and to where it lies, which saves a copy on each side.
 
-`broadcast.py` carries the entries, objections and plan between the ranks. The code here trusts them.
+`broadcast.py` carries the messages' entries and the objections between the ranks. The code here trusts them.
 """
 
 import functools
@@ -77,11 +77,83 @@ class Weight:
         """The whole tensor to send. It is a collective if DTensors are involved."""
         return self.compute().to(self.tensor.dtype) if self.compute else gather(self.tensor).resolve_conj()
 
+    def misfit(self, entry: Entry, cast: bool) -> str | None:
+        """Why the tensor that `entry` describes cannot be written here."""
+        own = self.entry
+        if entry.shape != own.shape:
+            return f"has shape {own.shape} here, not {entry.shape}"
+        if entry.dtype != own.dtype and not cast:
+            return f"is {own.dtype} here, not {entry.dtype}, which needs cast=True"
+        if self.tensor.is_meta:
+            return "is on the meta device here"
+        if any(stride == 0 and size > 1 for stride, size in zip(self.tensor.stride(), own.shape)) and own.nbytes:
+            return "is expanded here, and has no memory of its own to write to"
+        return None
 
-class Plan(NamedTuple):
-    """The sender's decision on what travels, and how."""
+
+def by_name(weights: list[Weight]) -> dict[str, Weight]:
+    return {name: weight for weight in weights for name in weight.names}
+
+
+def objections(entries: Sequence[Entry], weights: list[Weight], cast: bool, complete: bool) -> list[str]:
+    """Why `weights` cannot take these entries. With `complete`, no weight may be left out or be written twice."""
+    here, sent = by_name(weights), [(name, entry) for entry in entries for name in entry.names]
+    source: dict[Weight, Entry] = {}
+    found = []
+    for name, entry in sent:
+        if (weight := here.get(name)) is None:
+            found.append(f"unknown name {name}")
+            continue
+        first = source.setdefault(weight, entry)
+        if cause := weight.misfit(entry, cast):
+            found.append(f"{name} {cause}")
+        elif complete and first is not entry:
+            found.append(f"{name} is tied to {first.names[0]} here, but not in the sender")
+    return found + [f"{weight.names[0]} is not sent" for weight in weights if complete and weight not in source]
+
+
+def plan_messages(weights: list[Weight], bucket_bytes: int) -> list[list[Entry]]:
+    """Give each large run of memory a message of its own, and pack what is small into buckets."""
+    by_storage: dict[object, list[Weight]] = {}
+    for weight in weights:
+        by_storage.setdefault(weight.place[0] if weight.place else weight, []).append(weight)
+    in_order = [each for found in by_storage.values() for each in sorted(found, key=lambda each: each.place or ())]
+    large, small = [], []
+    for run in _cut(in_order, bucket_bytes, end_to_end=True):
+        if sum(weight.entry.nbytes for weight in run) >= min(bucket_bytes, _WORTH_A_MESSAGE):
+            large.append(run)
+        else:
+            small += run
+    buckets = _cut(small, min(bucket_bytes, _PACKED_BYTES), end_to_end=False)
+    return [[weight.entry for weight in message] for message in large + buckets]
+
+
+def _cut(weights: list[Weight], limit: int, end_to_end: bool) -> list[list[Weight]]:
+    """Cut the list into runs of up to `limit` bytes. With `end_to_end`, cut it at every gap in memory too."""
+    runs: list[list[Weight]] = []
+    filled = 0
+    for weight in weights:
+        filled += weight.entry.nbytes
+        if not runs or filled > limit or (end_to_end and not _follows(runs[-1][-1], weight)):
+            runs.append([])
+            filled = weight.entry.nbytes
+        runs[-1].append(weight)
+    return runs
+
+
+def _follows(first: Weight, second: Weight) -> bool:
+    return first.place is not None and second.place == (first.place[0], first.place[1] + first.tensor.nbytes)
+
+
+@dataclass
+class Transfer:
+    """One rank's part in moving the bytes."""
 
     messages: list[list[Entry]]  # the tensors of one message lie end to end
+    weights: dict[str, Weight]  # this rank's, by name
+    role: Role
+    root: int | None  # the sender's rank in `group`, or None for a helper outside the group
+    group: Group
     bucket_bytes: int
     direct: bool  # between two ranks, send and recv in place of a broadcast, which on gloo queues for a thread
 
@@ -89,138 +161,59 @@ class Plan(NamedTuple):
     def entries(self) -> list[Entry]:
         return [entry for message in self.messages for entry in message]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self.entries)
+    def targets(self, entry: Entry) -> list[Weight]:
+        """The entry's weights: several if it is tied in the sender only, and none for a buffer that is not here."""
+        return list(dict.fromkeys(self.weights[name] for name in entry.names if name in self.weights))
 
-    def targets(self, weights: list[Weight]) -> list[list[Weight]]:
-        """Each entry's weights: several if it is tied in the sender only, and none for a buffer that is not here."""
-        by_name = {name: weight for weight in weights for name in weight.names}
-        return [list(dict.fromkeys(by_name[name] for name in entry.names if name in by_name)) for entry in self.entries]
-
-
-def objections(entries: Sequence[Entry], weights: list[Weight], cast: bool, complete: bool) -> list[str]:
-    """Why `weights` cannot take these entries. With `complete`, no weight may be left out or be written twice."""
-    by_name = {name: weight for weight in weights for name in weight.names}
-    source: dict[Weight, Entry] = {}
-    found = []
-    for entry in entries:
-        for name in entry.names:
-            weight = by_name.get(name)
-            if weight is None:
-                found.append(f"unknown name {name}")
+    def run(self) -> int:
+        """Returns the bytes of all the messages."""
+        pending: list[Any] = []
+        for message in self.messages:
+            targets, sizes = [self.targets(entry) for entry in message], [entry.nbytes for entry in message]
+            if self.role == "helper":
+                for weight in (own[0] for own in targets if own):
+                    weight.value()  # the sender is gathering it now
+                # Its shards are the very ones that are sent, unless they have replicas, which may differ.
+                targets = [[each for each in own if not each.compute and has_replicas(each.tensor)] for own in targets]
+            if self.root is None:
                 continue
-            own = weight.entry
-            if entry.shape != own.shape:
-                found.append(f"{name} has shape {own.shape} here, not {entry.shape}")
-            elif entry.dtype != own.dtype and not cast:
-                found.append(f"{name} is {own.dtype} here, not {entry.dtype} (pass cast=True to convert)")
-            elif weight.tensor.is_meta:
-                found.append(f"{name} is on the meta device here")
-            elif source.setdefault(weight, entry) is not entry and complete:
-                found.append(f"{name} is tied to {source[weight].names[0]} here, but not in the sender")
-    if complete:
-        sent = {name for entry in entries for name in entry.names}
-        found += [f"{weight.names[0]} is not sent" for weight in weights if sent.isdisjoint(weight.names)]
-    return found
 
-
-def plan_messages(weights: list[Weight], bucket_bytes: int, direct: bool = False) -> Plan:
-    """Give each large run of memory a message of its own, and pack what is small into buckets."""
-    large = min(bucket_bytes, _WORTH_A_MESSAGE)
-    messages: list[list[Entry]] = []
-    bucket: list[Entry] = []
-    filled = 0
-    for run in _runs_of_memory(weights, bucket_bytes):
-        size = sum(entry.nbytes for entry in run)
-        if size >= large:
-            messages.append(run)
-            continue
-        if filled + size > min(bucket_bytes, _PACKED_BYTES):
-            messages.append(bucket)
-            bucket, filled = [], 0
-        bucket += run
-        filled += size
-    return Plan([*messages, bucket] if bucket else messages, bucket_bytes, direct)
-
-
-def _runs_of_memory(weights: list[Weight], limit: int) -> list[list[Entry]]:
-    """Group the tensors that lie end to end in one storage, up to `limit` bytes. Otherwise the order is the model's."""
-    by_storage: dict[object, list[Weight]] = {}
-    for weight in weights:
-        by_storage.setdefault(weight.place[0] if weight.place else weight, []).append(weight)
-    runs: list[list[Entry]] = []
-    for neighbours in by_storage.values():
-        previous, filled = None, 0
-        for weight in sorted(neighbours, key=lambda each: each.place or ()):
-            entry = weight.entry
-            if previous is None or not _follows(previous, weight) or filled + entry.nbytes > limit:
-                runs.append([])
-                filled = 0
-            runs[-1].append(entry)
-            previous, filled = weight, filled + entry.nbytes
-    return runs
-
-
-def _follows(first: Weight, second: Weight) -> bool:
-    start = first.place
-    return start is not None and second.place == (start[0], start[1] + first.tensor.nbytes)
-
-
-def transfer(weights: list[Weight], plan: Plan, role: Role, root: int | None, group: Group) -> None:
-    """Do this rank's part. `root` is the sender's rank in `group`, or None for a helper outside the group."""
-    all_targets = iter(plan.targets(weights))
-    pending: list[Any] = []
-    for message in plan.messages:
-        targets = [next(all_targets) for _ in message]
-        if role == "helper":
-            for weight in (own[0] for own in targets if own):
-                weight.value()  # the sender is gathering it now
-            # Its shards are the very ones that are sent, unless they have replicas, which may differ.
-            targets = [[each for each in own if not each.compute and has_replicas(each.tensor)] for own in targets]
-        if root is None:
-            continue
-
-        data = _bytes_in_place(message, targets, group)
-        staged = data is None
-        if data is None:
-            data = _staging_bytes(message, targets, role, group)
-        if len(data) and size_of(group) > 1:
-            pending += [_start(piece, plan, role, root, group) for piece in data.split(plan.bucket_bytes)]
-        if staged:  # wait now, so that only one copy exists at a time
-            while pending:
+            in_place = self._lies_in_place(message, targets)
+            if in_place:
+                data = as_bytes(targets[0][0].tensor).as_strided((sum(sizes),), (1,))
+            else:
+                data = self._staging_bytes(targets, sum(sizes))
+            if len(data) and size_of(self.group) > 1:
+                pending += [self._start(piece, self.root) for piece in data.split(self.bucket_bytes)]
+            while pending and not in_place:  # wait now, so that only one copy exists at a time
                 pending.pop(0).wait()
-            if role != "sender":
-                for entry, own, part in zip(message, targets, data.split([entry.nbytes for entry in message])):
+            if self.role != "sender" and not in_place:
+                for entry, own, part in zip(message, targets, data.split(sizes)):
                     for weight in own:
                         assign(weight.tensor, entry.read(part))
-    for work in pending:
-        work.wait()
+        for work in pending:
+            work.wait()
+        return sum(entry.nbytes for entry in self.entries)
 
+    def _lies_in_place(self, message: list[Entry], targets: list[list[Weight]]) -> bool:
+        """Whether the message's bytes lie in the model's own memory just as they travel."""
+        if any(len(own) != 1 or own[0].entry.dtype != entry.dtype for entry, own in zip(message, targets)):
+            return False
+        weights = [own[0] for own in targets]
+        is_one_run = weights[0].place is not None and all(map(_follows, weights, weights[1:]))
+        return is_one_run and carries(self.group, weights[0].tensor.device)
 
-def _bytes_in_place(message: list[Entry], targets: list[list[Weight]], group: Group) -> torch.Tensor | None:
-    """The message's bytes as a view of the model's own memory, if they lie there just as they travel."""
-    if any(len(own) != 1 or own[0].entry.dtype != entry.dtype for entry, own in zip(message, targets)):
-        return None
-    weights = [own[0] for own in targets]
-    first = weights[0]
-    if first.place is None or not carries(group, first.tensor.device) or not all(map(_follows, weights, weights[1:])):
-        return None
-    return as_bytes(first.tensor).as_strided((sum(entry.nbytes for entry in message),), (1,))
+    def _staging_bytes(self, targets: list[list[Weight]], size: int) -> torch.Tensor:
+        """A copy of the message's bytes on the sender, and room for them elsewhere."""
+        devices = [weight.tensor.device for weight in targets[0] if carries(self.group, weight.tensor.device)]
+        device = devices[0] if devices else device_of(self.group)
+        if self.role == "sender":
+            return torch.cat([as_bytes(own[0].value()).to(device) for own in targets])
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
-
-def _staging_bytes(message: list[Entry], targets: list[list[Weight]], role: Role, group: Group) -> torch.Tensor:
-    """A copy of the message's bytes on the sender, and room for them elsewhere."""
-    devices = [weight.tensor.device for weight in targets[0] if carries(group, weight.tensor.device)]
-    device = devices[0] if devices else device_of(group)
-    if role == "sender":
-        return torch.cat([as_bytes(own[0].value()).to(device) for own in targets])
-    return torch.empty(sum(entry.nbytes for entry in message), dtype=torch.uint8, device=device)
-
-
-def _start(piece: torch.Tensor, plan: Plan, role: Role, root: int, group: Group) -> Any:
-    if not plan.direct:
-        return dist.broadcast(piece, group=group, group_src=root, async_op=True)
-    if role == "sender":
-        return dist.isend(piece, group=group, tag=_TAG, group_dst=1 - root)
-    return dist.irecv(piece, group=group, tag=_TAG, group_src=root)
+    def _start(self, piece: torch.Tensor, root: int) -> Any:
+        if not self.direct:
+            return dist.broadcast(piece, group=self.group, group_src=root, async_op=True)
+        if self.role == "sender":
+            return dist.isend(piece, group=self.group, tag=_TAG, group_dst=1 - root)
+        return dist.irecv(piece, group=self.group, tag=_TAG, group_src=root)

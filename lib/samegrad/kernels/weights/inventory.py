@@ -1,7 +1,7 @@
 """All that decides a model's function on one rank: weights, unsaved buffers, and settings that cannot be sent."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,19 @@ from samegrad.kernels._common.exchange import digest
 from samegrad.kernels._common.groups import is_sharded, rank_in, size_of
 from samegrad.kernels._common.ownership import Owners
 from samegrad.kernels._common.torch_internals import (
+    children,
     fsdp1_unit,
     is_gathered_by_fsdp1,
     modules_of,
     other_state,
     own_tensors,
     reshard,
+    unwrap,
     version_of,
 )
 from samegrad.kernels.replicas import hash_tensor
 from samegrad.kernels.weights import adapters
-from samegrad.kernels.weights.core import Entry, Weight, objections
-from samegrad.kernels.weights.naming import overlaps, weights_of
+from samegrad.kernels.weights.core import Entry, Weight, by_name, objections
 from samegrad.kernels.weights.shards import gather
 
 WHOLE = "the whole model"
@@ -67,48 +68,105 @@ class Inventory:
         self._hashes = {buffer: _hash_of_values(buffer.tensor) for buffer in self.buffers}
 
     def manifest(self) -> dict[str, Any]:
-        """What the sender tells besides its weights' entries. Buffers are sent only if a receiver's differ."""
+        """What the sender tells besides its messages. Buffers are sent only if a receiver's differ."""
         buffers = [(each.entry, self._hashes[each], _is_label(each.tensor)) for each in self.buffers]
-        return {"buffers": buffers, "overlaps": overlaps(self.weights), "settings": self.settings, "part": self.part}
+        return {"buffers": buffers, "overlaps": _overlaps(self.weights), "settings": self.settings, "part": self.part}
 
-    def answer(self, entries: list[Entry], sender: dict[str, Any], cast: bool) -> tuple[list[str], list[Entry]]:
-        """This rank's objections to the sender's entries and manifest, and the sender's buffers that it needs."""
+    def answer(self, sender: dict[str, Any], cast: bool) -> tuple[list[str], list[int]]:
+        """This rank's objections to the sender's messages and manifest, and which of its buffers this rank needs."""
         if self.part != (part := sender["part"]):
             advice = FSDP1_ADVICE if "FSDP1" in self.part + part else "Send a model with the pipeline's weights"
             return [f"it holds {self.part}, and the sender {part}. {advice}"], []
+        entries = [Entry(*entry) for message in sender["messages"] for entry in message]
         found = objections(entries, self.weights, cast, complete=True)
-        for name, place in overlaps(self.weights).items():
+        for name, place in _overlaps(self.weights).items():
             if sender["overlaps"].get(name) != place:
                 found.append(f"{name} shares memory with {place} here, but not in the sender")
         for subject, value in self.settings.items():
             if (theirs := sender["settings"].get(subject, value)) != value:
                 found.append(f"{subject} is {value} here, but {theirs} in the sender")
 
-        by_name = {name: buffer for buffer in self.buffers for name in buffer.names}
-        wanted: list[Entry] = []
+        here, wanted = by_name(self.buffers), []
         hash_offered: dict[Weight, str] = {}
-        for described, sender_hash, is_label in sender["buffers"]:
+        for index, (described, sender_hash, is_label) in enumerate(sender["buffers"]):
             entry = Entry(*described)
-            for name in filter(by_name.__contains__, entry.names):
-                buffer = by_name[name]
+            for name, buffer in ((name, here[name]) for name in entry.names if name in here):
                 if hash_offered.setdefault(buffer, sender_hash) != sender_hash:
                     found.append(f"{name} is tied to another buffer here, but not in the sender")
                 elif self._hashes[buffer] == sender_hash:
                     continue
                 elif is_label:
                     found.append(f"the constant {name} differs (if it is this rank's own, pass keep_buffers=)")
-                elif cause := _why_unwritable(buffer, entry, cast):
+                elif cause := buffer.misfit(entry, cast or _widens(getattr(torch, entry.dtype), buffer.tensor.dtype)):
                     found.append(f"the non-persistent buffer {name} {cause} (if it is a cache, pass keep_buffers=)")
                 else:
-                    wanted.append(entry)
+                    wanted.append(index)
         return found, wanted
 
 
-def mesh_of(model: nn.Module) -> Any:
-    """The largest mesh over which the model's tensors are sharded, or None."""
-    reshard(modules := list(model.modules()))
-    tensors: list[Any] = [tensor for module in modules for _, tensor, _ in own_tensors(module)]
-    return max((each.device_mesh for each in tensors if is_sharded(each)), key=lambda mesh: mesh.size(), default=None)
+def weights_of(model: nn.Module, merge: bool = False) -> list[Weight]:
+    """All parameters and buffers, each tied one once. With `merge`, as the model without adapters would have them."""
+    reshard(model.modules())
+    found: dict[object, Weight] = {}
+    for weight in _walk(model, "", merge):
+        tensor = weight.tensor
+        if tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{weight.names[0]} is sparse or not yet initialised, so its bytes cannot be copied.")
+        identity: object = id(tensor)
+        if _has_memory(tensor):
+            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        first = found.setdefault((identity, weight.compute, weight.persistent), weight)
+        if first is not weight:
+            first.names += weight.names
+    return list(found.values())
+
+
+def _walk(wrapped: nn.Module, prefix: str, merge: bool) -> Iterator[Weight]:
+    module = unwrap(wrapped)
+    if merge and (inner := adapters.module_in_use(module)) is not None:
+        yield from _walk(inner, prefix, merge)
+    elif merge and adapters.is_adapter_layer(module):
+        *layers, base = adapters.nested_layers(module)
+        for weight in _walk(base, prefix, merge):
+            if any(map(adapters.pending_step, layers)) and weight.compute is None and weight.persistent:
+                weight.compute = adapters.Merge(module, weight.names[0].removeprefix(prefix))
+            yield weight
+    else:
+        for name, tensor, persistent in own_tensors(module):
+            if not persistent and _follows_the_input(module, name):
+                continue
+            if tensor is not None:
+                yield Weight([prefix + name], tensor, persistent=persistent)
+            elif not persistent:  # not filled here, though it may be on the other side
+                yield Weight([prefix + name], torch.empty(0), persistent=False)
+        for name, child in children(module):
+            yield from _walk(child, f"{prefix}{name}.", merge)
+
+
+def _follows_the_input(module: nn.Module, buffer: str) -> bool:
+    """transformers' dynamic rotary embeddings compute their frequencies anew from the lengths that they have seen."""
+    return buffer.endswith("inv_freq") and "dynamic" in str(getattr(module, "rope_type", ""))
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return not is_sharded(tensor) and not tensor.is_meta and tensor.numel() > 0 and tensor.data_ptr() != 0
+
+
+def _overlaps(weights: list[Weight]) -> dict[str, str]:
+    """For each weight that is another view of an earlier one's memory, such as its transpose, where it lies."""
+    dense = []
+    for name, tensor in ((min(each.names), each.tensor) for each in weights if not each.compute):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        if _has_memory(tensor) and span == tensor.numel():  # views with gaps may interleave without touching
+            dense.append((str(tensor.device), tensor.data_ptr(), name, tensor))
+    found, reach = {}, ("", 0)  # the device, and how far the memory of the tensors so far reaches on it
+    for device, start, name, tensor in sorted(dense):
+        if (device, start) >= reach:
+            first, origin, strides = name, start, tensor.stride()
+        else:
+            found[name] = f"{first} (from its byte {start - origin}, with strides {tensor.stride()}, {strides})"
+        reach = max(reach, (device, start + tensor.nbytes))
+    return found
 
 
 def layout_of(model: nn.Module) -> int:
@@ -129,8 +187,8 @@ def _part_held(modules: list[nn.Module], sends: bool) -> str:
     return WHOLE
 
 
-def _settings(model: nn.Module, sends: bool, merge: bool) -> dict[str, str]:
-    settings = {}
+def _settings(model: nn.Module, sends: bool, merge: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
     for prefix, module in modules_of(model):
         plain_prefix = prefix.removeprefix("base_model.model.").replace("base_layer.", "") if merge else prefix
         for name, value in other_state(module).items():
@@ -167,12 +225,5 @@ def _is_label(buffer: torch.Tensor) -> bool:
     return is_integer and buffer.ndim == 0 and version_of(buffer) == 0
 
 
-def _why_unwritable(buffer: Weight, entry: Entry, cast: bool) -> str | None:
-    own, tensor = buffer.entry, buffer.tensor
-    if own.shape != entry.shape:
-        return f"has shape {own.shape} here, not {entry.shape}"
-    if tensor.is_meta or any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape)):
-        return "differs from the sender's, and has no memory of its own to write to"
-    if not cast and torch.promote_types(getattr(torch, entry.dtype), tensor.dtype) != tensor.dtype:
-        return f"differs from the sender's, and is {own.dtype} here, not {entry.dtype}, which needs cast=True"
-    return None
+def _widens(source: torch.dtype, target: torch.dtype) -> bool:
+    return torch.promote_types(source, target) == target
