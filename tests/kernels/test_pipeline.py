@@ -14,7 +14,7 @@ from pipeline_steps import llama_training, mlp_pipeline, mlp_step
 from samegrad.kernels import MixtureOfExperts, Pipeline, llama_layers
 from samegrad.kernels._common.graph import leaves_of
 from samegrad.kernels.pipeline import core
-from samegrad.kernels.pipeline.trial import LayerTrial, _MovedOnUse
+from samegrad.kernels.pipeline.trial import LayerTrial, _MovedOnUse, passes_of
 from samegrad.plots.schedule import bubble, logical_time, plot_schedule
 from samegrad.workloads import mlp
 from samegrad.workloads.llama import tiny_llama
@@ -105,6 +105,13 @@ def test_llama_layers_take_lora_and_refuse_what_they_would_skip():
             llama_layers(model)
     with pytest.raises(TypeError, match="not a Sequential"):
         llama_layers(mlp.make_mlp())
+
+
+@pytest.mark.slow
+def test_llama_layers_spare_the_step_its_trial_unless_a_term_has_been_kept():
+    plain, hooked, kept = tiny_llama(), tiny_llama(), []
+    hooked.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: kept.append(output.sum()))
+    assert [any(passes_of(model, llama_layers(model))) for model in (plain, hooked)] == [True, False]
 
 
 def try_layers(model, rows, layers=None):
@@ -339,6 +346,118 @@ def test_an_auxiliary_loss_that_a_layer_stores_is_not_dropped(pool):
 
     pool.run(train, False)
     error_on_every_rank(pool, lambda: train(True), "something that a layer has stored")
+
+
+class Collector:
+    def __init__(self):
+        self.terms = []
+
+    def __call__(self, module, inputs, output):
+        self.terms.append(inputs[0].square().mean() + output.square().mean())
+
+
+@pytest.mark.parametrize("way", ["global list", "list in the layer", "hook", "latest term"])
+def test_an_auxiliary_loss_in_a_list_is_refused_at_every_attempt(pool, way):
+    def train():
+        model, collector = mlp.make_mlp(4), Collector()
+
+        def append(layer, rows):
+            vars(layer).get("terms", collector.terms).append(rows.square().mean())
+            return rows * 2
+
+        def loss_fn(output, target):
+            terms = collector.terms[-1:] if way == "latest term" else collector.terms[:]
+            collector.terms.clear()
+            return F.mse_loss(output, target) + sum(terms)
+
+        if way == "hook":
+            model[0].register_forward_hook(collector)
+        else:
+            model.insert(4 if way == "latest term" else 1, layer := Apply(append))
+        if way == "list in the layer":
+            layer.terms = collector.terms
+        mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
+        pipeline = Pipeline(model, mesh, loss_fn, microbatches=2, data_parallel="fsdp")
+        for _ in range(2):
+            with pytest.raises(ValueError, match="something that a layer has stored"):
+                pipeline.step(*mlp.make_rows())
+        assert not pipeline.gradients()
+
+    pool.run(train)
+
+
+class AddAuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, loss):
+        return rows
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+class Gated(torch.nn.Linear):
+    """Its term reaches only its own weights, and only in training mode."""
+
+    def forward(self, rows):
+        balance = super().forward(rows.detach()).softmax(dim=1).mean(dim=0).square().sum()
+        return AddAuxiliaryLoss.apply(rows, balance) if self.training else rows
+
+
+def hooked(hook):
+    def layer(_, rows):
+        if (rows := rows.clone()).requires_grad:
+            rows.register_hook(functools.partial(hook, rows.detach()))
+        return rows
+
+    return Apply(layer)
+
+
+def in_reentrant_checkpoint(inner):
+    outer = Apply(lambda self, rows: checkpoint(self.inner, rows, use_reentrant=True))
+    outer.inner = inner
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("make_layer", "place", "mode", "message"),
+    [
+        (lambda: Gated(16, 4), 0, "ddp", "adds a term of its own"),
+        (lambda: in_reentrant_checkpoint(Gated(16, 4)), 4, "fsdp", "adds a term of its own"),
+        (lambda: hooked(lambda rows, gradient: gradient + 1e-9 * rows), 3, "fsdp", "adds a term of its own"),
+        (lambda: hooked(lambda rows, gradient: gradient - gradient.mean(dim=0)), 1, "ddp", "depends on the other rows"),
+    ],
+)
+def test_a_backward_that_adds_a_term_or_mixes_rows_is_refused(pool, make_layer, place, mode, message):
+    def train():
+        torch.manual_seed(0)
+        model = mlp.make_mlp(4).insert(place, make_layer().double())
+        mesh = make_mesh(samegrad.current_device(), dp=2, pp=2)
+        pipeline = Pipeline(model, mesh, F.mse_loss, microbatches=4, data_parallel=mode)
+        with pytest.raises(ValueError, match=message):
+            pipeline.step(*mlp.make_rows())
+        assert not pipeline.gradients()
+        torch.testing.assert_close(pipeline.weights(), dict(model.state_dict()))
+
+    pool.run(train)
+
+
+def test_a_term_added_in_the_backward_is_right_for_a_whole_batch_and_tried_in_each_mode(pool):
+    def train():
+        torch.manual_seed(0)
+        model, mesh = mlp.make_mlp(4).insert(1, Gated(16, 4).double()), make_mesh(samegrad.current_device(), dp=1, pp=4)
+        inputs, targets = mlp.make_rows()[0], torch.tensor([3, -100, 1, 7] * 8)
+        whole = Pipeline(model, mesh, F.cross_entropy, microbatches=1, schedule="GPipe")
+        whole.step(inputs, targets)
+        F.cross_entropy(model(inputs), targets).backward()
+        torch.testing.assert_close(whole.gradients(), {name: each.grad for name, each in model.named_parameters()})
+        split = Pipeline(model.eval(), mesh, F.cross_entropy, microbatches=4)
+        split.step(inputs, targets)
+        model.train()
+        with pytest.raises(ValueError, match="adds a term of its own"):
+            split.step(inputs, targets)
+
+    pool.run(train)
 
 
 def test_a_leaf_that_the_last_stage_makes_for_itself_is_not_taken_for_a_lost_parameter(pool):

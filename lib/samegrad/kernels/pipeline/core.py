@@ -10,7 +10,7 @@ process's gradient. It trusts its arguments, which `runner.py` checks.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from samegrad.kernels._common.groups import local, ranks_of
 from samegrad.kernels.data_parallel.core import total_norm
 from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.pipeline.schedules import ONE_STAGE, V_SHAPED, Action
-from samegrad.kernels.pipeline.torch_internals import LossFunction, Stage, StageModule, Step
+from samegrad.kernels.pipeline.torch_internals import LossFunction, Stage, StageModule, StageTrial, Step
 
 Layer = TypeVar("Layer")
 
@@ -49,6 +49,15 @@ def place(stages: int, ranks: int, v_shaped: bool) -> list[int]:
     return [min(index, stages - 1 - index) if v_shaped else index % ranks for index in range(stages)]
 
 
+def locate(named: Mapping[str, object], stages: Iterable[Iterable[tuple[str, object]]]) -> dict[str, dict[int, str]]:
+    """For each of the named objects that any stage lists: by stage, what it is called there."""
+    paths: dict[int, dict[int, str]] = defaultdict(dict)
+    for index, contents in enumerate(stages):
+        for path, each in contents:
+            paths[id(each)][index] = path
+    return {name: paths[id(each)] for name, each in named.items() if id(each) in paths}
+
+
 class PipelineCore:
     """This rank's copies of its stages. With `fsdp`, each is sharded over its replicas."""
 
@@ -67,22 +76,21 @@ class PipelineCore:
         own = [index for index, rank in enumerate(self.ranks) if rank == self.pp.rank()]
         # Each stage is copied apart. Even on one rank, two must not share a tied weight, as each is reduced on its own.
         self.stages = {index: copy_module(stages[index]).to(self.device) for index in own}
+        self.own = nn.ModuleList(self.stages.values())
         if fsdp is not None:
-            for stage in self.stages.values():  # one unit each: the weights stay gathered for all microbatches anyway
+            for stage in self.own:  # one unit each: the weights stay gathered for all microbatches anyway
                 fully_shard(stage, mesh=mesh["dp"], mp_policy=fsdp)
-
-        places: dict[nn.Parameter, dict[int, str]] = defaultdict(dict)  # a parameter's name in each stage that has it
-        for index, stage in enumerate(stages):
-            for name, parameter in stage.named_parameters():
-                places[parameter][index] = name
-        self._tied = [names for names in places.values() if len(names) > 1]
+        places = locate(dict(nn.ModuleList(stages).named_parameters()), [each.named_parameters() for each in stages])
+        self._ties = [  # for each tied weight, the stages that have it, and this rank's copies by stage
+            (list(paths), {index: self.stages[index].get_parameter(paths[index]) for index in own if index in paths})
+            for paths in places.values()
+            if len(paths) > 1
+        ]
+        self.parameters = self.own.parameters
         self._step = Step()
 
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return (parameter for stage in self.stages.values() for parameter in stage.parameters())
-
     @without_weight_cache()
-    def prepare(self, inputs: torch.Tensor) -> None:
+    def prepare(self, inputs: torch.Tensor, trial: StageTrial | None = None) -> None:
         """Build the schedule for inputs of this shape. A receiver must know a message's shape before it arrives."""
         first = self._on_device(inputs).chunk(self.microbatches)[0]
         examples = [first]  # of what enters each stage, and of what leaves the last
@@ -91,7 +99,8 @@ class PipelineCore:
                 output = None
                 if index in self.stages:
                     hidden = first if index == 0 else torch.zeros_like(examples[-1], device=self.device)
-                    output = self._example_output(self.stages[index], hidden)
+                    hidden.requires_grad_(index > 0 and hidden.is_floating_point())
+                    output = self._example_output(self.stages[index], hidden, trial)
                 outputs: list[Any] = call.share(output)
             examples.append(outputs[ranks_of(self.pp)[rank]])
         own = [Stage(stage, index, examples, self._step, self.pp, self.dp) for index, stage in self.stages.items()]
@@ -106,8 +115,8 @@ class PipelineCore:
         return inputs.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     @staticmethod
-    def _example_output(stage: StageModule, hidden: torch.Tensor) -> torch.Tensor:
-        output = stage(hidden.detach().requires_grad_(hidden.is_floating_point()))
+    def _example_output(stage: StageModule, hidden: torch.Tensor, trial: StageTrial | None) -> torch.Tensor:
+        output = stage(hidden, trial)
         if isinstance(stage, FSDPModule):
             stage.reshard()
         if isinstance(output, Exception):
@@ -132,31 +141,28 @@ class PipelineCore:
         # 1. Run the schedule. Only the first stage needs the inputs, and only the last the targets. Unless FSDP2 does
         # it, a stage's replicas average during its last backward. DistributedDataParallel would wait in vain for a
         # parameter that the last microbatch does not use, and for all under a zero-bubble schedule, which sets `.grad`.
-        averages = {
-            index: Average([each for each in stage.parameters() if each.requires_grad], self.dp)
-            for index, stage in self.stages.items()
-            if not self._is_sharded
-        }
-        self._step.begin(lambda output, target: loss_fn(output, target) * weight, averages, record)
+        self._step.begin(lambda output, target: loss_fn(output, target) * weight, record)
+        for index, stage in self.stages.items():
+            replicated = [each for each in stage.parameters() if each.requires_grad and not self._is_sharded]
+            self._step.averages[index] = Average(replicated, self.dp)
         arguments = [self._on_device(inputs)] if 0 in self.stages else []
         target = targets.to(self.device) if len(self.ranks) - 1 in self.stages else None
         losses: list[torch.Tensor] = []
         self._schedule.step(*arguments, target=target, losses=losses, return_outputs=False)
-        failure, passed_back = self._step.end()
         losses = [loss.detach() for loss in losses]  # which frees their graphs
-        for average in averages.values():
+        for average in self._step.averages.values():
             average.send_rest()
             average.wait()
             average.commit()
+        failure, passed_back = self._step.end()
 
         # 2. Tell all ranks the loss. A stage that failed has gone on with zeros, so that nobody waits for it.
-        copies = [self._own_copies(names) for names in self._tied]
         with one_verdict(None) as verdict:
             if failure is not None:
                 raise failure
             own_losses = verdict.share(float(sum(loss.sum().double() for loss in losses)))
             passed = verdict.share(passed_back)
-            used = [verdict.share([index for index, each in own.items() if each.grad is not None]) for own in copies]
+            used = [verdict.share([at for at, each in own.items() if each.grad is not None]) for _, own in self._ties]
             for check in checks:
                 check(verdict)
         first_reached = max(set(range(len(self.ranks))).difference(*passed))
@@ -165,13 +171,10 @@ class PipelineCore:
                 stage.zero_grad()
 
         # 3. Each copy of a tied weight has only its own stage's term of the gradient. Give each the sum.
-        for names, own, used_by_rank in zip(self._tied, copies, used):
+        for (indices, own), used_by_rank in zip(self._ties, used):
             if own and any(index >= first_reached for index in chain(*used_by_rank)):
-                self._sum_gradients(list(own.values()), sorted({self.ranks[index] for index in names}))
+                self._sum_gradients(list(own.values()), sorted({self.ranks[index] for index in indices}))
         return torch.tensor(sum(own_losses) / self.dp.size(), dtype=torch.float64, device=self.device)
-
-    def _own_copies(self, names: dict[int, str]) -> dict[int, nn.Parameter]:
-        return {index: self.stages[index].get_parameter(name) for index, name in names.items() if index in self.stages}
 
     def _sum_gradients(self, copies: list[nn.Parameter], ranks: list[int]) -> None:
         """All `ranks` add the terms in the same order, so that the copies stay equal bit for bit."""
@@ -194,7 +197,7 @@ class PipelineCore:
 
     def grad_norm(self) -> torch.Tensor:
         """Over all stages and shards. A number has a copy in each replica, and in each stage that it is tied to."""
-        ties = {each: len(names) for names in self._tied for each in self._own_copies(names).values()}
+        ties = {each: len(indices) for indices, own in self._ties for each in own.values()}
         replicas = 1 if self._is_sharded else self.dp.size()
         copies = {each: replicas * ties.get(each, 1) for each in self.parameters()}
         return total_norm(copies, self.device)

@@ -64,8 +64,9 @@ def llama_layers(model: Any) -> list[nn.Module]:
 
     if core.device.type != "meta":
         tokens = torch.linspace(0, config.vocab_size - 1, 8, dtype=torch.float64).long().view(2, 4)
-        LayerTrial(model, layers, core.device, own_forward=True, independent_rows=True).check([tokens], together=False)
-        passes_of(model, layers).append(True)
+        trial = LayerTrial(model, layers, core.device, own_forward=True, independent_rows=True)
+        trial.check([tokens], together=False)
+        passes_of(model, layers).append(not trial.graphs)  # if a term was kept, the step must see who takes it
     return layers
 
 

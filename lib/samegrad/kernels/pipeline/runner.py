@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from samegrad.kernels._common.exchange import digest, exchange, one_verdict
 from samegrad.kernels._common.groups import local, ranks_of
-from samegrad.kernels._common.ownership import differing_tensors, fingerprints
+from samegrad.kernels._common.ownership import fingerprints
 from samegrad.kernels._common.torch_internals import tell_scaler_without_gradients
 from samegrad.kernels._safety.snapshot import Snapshot
 from samegrad.kernels.data_parallel.scaling import as_count, share_among
@@ -21,9 +21,16 @@ from samegrad.kernels.pipeline.core import PipelineCore, cut
 from samegrad.kernels.pipeline.loss import Means, form_of, try_loss
 from samegrad.kernels.pipeline.schedules import SCHEDULES, Action, count_stages
 from samegrad.kernels.pipeline.torch_internals import LossFunction
-from samegrad.kernels.pipeline.trial import LayerTrial, check_model, layers_of_sequential, passes_of, sample_rows
+from samegrad.kernels.pipeline.trial import (
+    LayerTrial,
+    check_model,
+    layers_of_sequential,
+    passes_of,
+    sample_rows,
+    try_backward,
+)
 from samegrad.kernels.pipeline.watch import StepWatch
-from samegrad.kernels.pipeline.whole_model import StagedModel
+from samegrad.kernels.pipeline.whole_model import Source, StagedModel
 
 _OTHER_ROWS = "The ranks of one pipeline must pass the same inputs and targets, and count. Split the data by 'dp'."
 
@@ -81,30 +88,32 @@ class Pipeline:
             own_forward = not is_container and (layers is not None or type(model) is not nn.Sequential)
             layers = layers_of_sequential(model) if layers is None else layers
             check_model(model, layers, stages, self._batch_is_split)
-            trained = [parameter.requires_grad for parameter in model.parameters()]
             was_tried = any(passes_of(model, layers))
-            described = [schedule, stages, microbatches, data_parallel, len(layers), trained, was_tried, own_forward]
+            # A buffer that `state_dict` leaves out may still be random, as a fixed projection is.
+            tensors = dict((*model.named_parameters(), *model.named_buffers()))
+            kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors.values()]
+            described = [schedule, stages, microbatches, data_parallel, len(layers), kinds, was_tried, own_forward]
             call.alike(
                 [*described, mp_policy and (mp_policy.param_dtype, mp_policy.reduce_dtype)],
-                "All ranks must make the Pipeline with the same arguments, and freeze the same layers.",
+                "All ranks must make the Pipeline with the same arguments and layers, and freeze the same ones.",
             )
-        # A buffer that `state_dict` leaves out may still be random, as a fixed projection is.
-        if differing := differing_tensors(dict((*model.named_parameters(), *model.named_buffers())), None):
+            hashes = fingerprints(tensors.values())
+            by_rank = call.share(hashes)
+        if differing := [name for name, *on_ranks in zip(tensors, *by_rank) if len(set(on_ranks)) > 1]:
             raise ValueError(f"The ranks have different weights ({differing[0]}). Seed them alike, or load the same.")
 
         fsdp = (mp_policy or MixedPrecisionPolicy()) if data_parallel == "fsdp" else None
         with one_verdict(None):  # it may be only one stage that cannot be copied or sharded
             self._core = core = PipelineCore(cut(layers, stages), mesh, schedule, microbatches, fsdp)
-        self.staged_model = StagedModel(model, layers, core)  # for checkpoints
+        self._source = Source(model, layers, core, hashes)
+        self.staged_model = StagedModel(model, layers, core, self._source)  # for checkpoints
         self._loss_fn = loss_fn
         self._in_loss: list[torch.Tensor] = []  # its own trainable tensors
         self._tried_loss: list[object] = []  # the form in which it last passed a trial
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
-        self._needs_trials = not was_tried
-        self._new_trial = functools.partial(
-            LayerTrial, device=core.device, own_forward=own_forward, independent_rows=self._batch_is_split
-        )
-        self._trial = None if was_tried else self._new_trial(model, list(layers))  # it needs a step's rows
+        self._tried_modes: set[tuple[bool, ...]] = set()
+        self._trial_options = None if was_tried else (core.device, own_forward, self._batch_is_split)
+        self._first_trial = self._trial_options and LayerTrial(model, list(layers), *self._trial_options)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters. Copies of a tied one get equal gradients, so an optimizer keeps them equal."""
@@ -112,8 +121,7 @@ class Pipeline:
 
     def zero_grad(self) -> None:
         """Set the gradients of `parameters()` to None."""
-        for parameter in self.parameters():
-            parameter.grad = None
+        self._core.own.zero_grad()
 
     def step(
         self,
@@ -143,11 +151,13 @@ class Pipeline:
                 ranks raise, also when a layer does, and no gradient or buffer changes.
         """
         # 1. Check the call, and learn what the other pipelines have.
+        if count is None and not self._batch_is_split:
+            count = 1  # the one microbatch's loss is the whole batch's
         core, is_mean = self._core, count is None
         scale = 1.0 if scaler is None else float(scaler.scale(torch.ones((), device=core.device)))
         with one_verdict(None) as call:
             _check_rows(inputs, targets, core.microbatches)
-            is_switched = call.share(self.staged_model.source.follow())
+            self._source.follow()
             precision = torch.is_autocast_enabled(core.device.type) and torch.get_autocast_dtype(core.device.type)
             layout = [precision, *((each.shape, each.dtype) for each in (inputs, targets))]
             batch = [layout, as_count(count), fingerprints([inputs, targets]) if core.pp.size() > 1 else []]
@@ -155,21 +165,17 @@ class Pipeline:
             call.alike((is_mean, scale), "Either all ranks or none must pass count=, and their scalers must agree.")
             call.alike(trained, "The replicas of a stage must freeze the same parameters.", among=core.pp.rank())
             call.alike(batch, _OTHER_ROWS, among=ranks_of(core.pp))
-            shapes = call.share(digest(layout))
+            mode = (*trained, *(module.training for module in core.own.modules()))
+            shapes, is_new_mode = call.share(digest(layout)), call.share(mode not in self._tried_modes)
             rows, per_row, counts = map(call.share, (len(inputs), targets[0].numel(), as_count(count)))
-        if self._needs_trials and any(is_switched):
-            parts = self.staged_model.source.parts()
-            if all(exchange(parts is not None, None)) and parts:  # a trial is a collective
-                self._trial = self._new_trial(parts[0], parts[1:])
-        if self._trial:
-            self._trial.check(sample_rows(inputs, core.microbatches))
-            self._trial.mark_stored_outputs()
-            self._trial = None
         prepared_for, self._prepared_for = self._prepared_for, None  # an interrupted schedule is unfit for another step
-        if shapes != prepared_for:
-            state = Snapshot(nn.ModuleList(core.stages.values()).modules(), [core.device])
+        if any(is_new_mode):
+            self._try_layers(inputs)
+        tries_backward = any(is_new_mode) and self._batch_is_split
+        if shapes != prepared_for or tries_backward:
+            state, size = Snapshot(core.own.modules(), [core.device]), len(inputs) // core.microbatches
             try:
-                core.prepare(inputs)
+                core.prepare(inputs, functools.partial(try_backward, rows=size) if tries_backward else None)
             finally:  # the stages have run on made-up input, and only the caches for the new shapes may stay
                 state.restore(caches=False)
 
@@ -179,28 +185,25 @@ class Pipeline:
         guess = sum(rows) // core.pp.size() * means.per_row
         weight = scale * (core.dp.size() / guess if is_mean else share_among(counts))
 
-        def summed_loss(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        def as_sum(loss: torch.Tensor, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
             nonlocal may_try_loss
-            loss = self._loss_fn(output, target)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                raise TypeError(f"loss_fn must give a tensor with one number, not {loss!r:.100}.")
             if may_try_loss and output.requires_grad:
                 form = form_of(loss, output, is_mean)
                 if form == self._tried_loss or try_loss(self._loss_fn, output, target, targets, is_mean):
                     self._tried_loss, may_try_loss = form, False
-            loss = means.as_sum(loss, target) if is_mean else loss
-            watch.after_loss(loss, output, target)
-            return loss
+            return means.as_sum(loss, target) if is_mean else loss
 
-        with StepWatch(self.staged_model, self._in_loss, self._batch_is_split) as watch:
+        with StepWatch(self.staged_model, self._loss_fn, self._in_loss, self._batch_is_split) as watch:
+            summed_loss = functools.partial(watch.loss, as_sum)
             loss = core.step(inputs, targets, summed_loss, weight, record, checks=[watch.check, means.check])
 
             # 3. Correct the guess. The end of the block adds the earlier steps' gradients.
             correction = guess / (means.whole_count or guess)
-            watch.share_gradients(self._loss_fn, weight * correction / core.dp.size())
+            watch.share_gradients(weight * correction / core.dp.size())
             for gradient in _local_gradients(self.parameters()) if correction != 1 else ():
                 gradient.mul_(correction)
-        self._prepared_for = shapes
+        self._prepared_for, self._first_trial = shapes, None
+        self._tried_modes.add(mode)
         if scaler is not None and scaler.is_enabled():
             sizes = [core.grad_norm(), *(each.to_dense().norm() for each in _local_gradients(self._in_loss))]
             overflowed = not all(size.isfinite() for size in sizes)
@@ -209,6 +212,14 @@ class Pipeline:
                 for gradient in _local_gradients([*self.parameters(), *self._in_loss]):
                     gradient.mul_(math.inf)
         return loss * correction / scale
+
+    def _try_layers(self, inputs: torch.Tensor) -> None:
+        """In their present mode. If the model has been given up, the first step still has it as it was passed."""
+        trial, parts = self._first_trial, self._source.parts()
+        if self._trial_options and all(exchange(parts is not None, None)) and parts:  # a trial is a collective
+            trial = LayerTrial(parts[0], parts[1:], *self._trial_options)
+        if trial:
+            trial.check(sample_rows(inputs, self._core.microbatches))
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """`torch.nn.utils.clip_grad_norm_` for the whole model: over stages and shards, a tied weight counted once.
@@ -221,13 +232,12 @@ class Pipeline:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """A copy of every gradient, unsharded, on the CPU, under the whole model's names. Every rank gets all."""
-        own = self.staged_model.own_tensors()
-        return self.staged_model.gather({name: tensor.grad for name, tensor in own.items() if tensor.grad is not None})
+        return self.staged_model.gather(lambda tensor: tensor.grad)
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Likewise the parameters, and the buffers that `state_dict` saves. A tied weight has only its first name."""
-        self.staged_model.source.release_weights()
-        return self.staged_model.gather(self.staged_model.own_tensors())
+        self._source.release_weights()
+        return self.staged_model.gather(lambda tensor: tensor)
 
 
 def _check_rows(inputs: torch.Tensor, targets: torch.Tensor, microbatches: int) -> None:

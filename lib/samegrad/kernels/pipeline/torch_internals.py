@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -18,18 +19,23 @@ from samegrad.kernels.data_parallel.overlap import Average
 from samegrad.kernels.pipeline.schedules import Action
 
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+StageTrial = Callable[["StageModule", torch.Tensor], torch.Tensor]  # it takes the place of `StageModule.run`
 
 
 class StageModule(nn.Sequential):
-    """A stage's layers. An exception is returned and not raised, so that FSDP2's hooks around them still run."""
+    """A stage's layers."""
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor | Exception:
+    def forward(self, hidden: torch.Tensor, trial: StageTrial | None = None) -> torch.Tensor | Exception:
+        """An exception is returned and not raised, so that FSDP2's hooks around the layers still run."""
         try:
-            output = super().forward(hidden.clone())  # a layer may write to its input, which is a leaf or the caller's
+            return self.run(hidden) if trial is None else trial(self, hidden)
         except Exception as error:
             return error
+
+    def run(self, hidden: torch.Tensor) -> torch.Tensor:
+        output = super().forward(hidden.clone())  # a layer may write to its input, which is a leaf or the caller's
         if not isinstance(output, torch.Tensor):
-            return TypeError(f"A stage must end with a layer that returns one tensor, not a {type(output).__name__}.")
+            raise TypeError(f"A stage must end with a layer that returns one tensor, not a {type(output).__name__}.")
         if output.stride() != torch.empty(output.shape, device="meta").stride() or base_of(output) is not output:
             return output.clone(memory_format=torch.contiguous_format)  # torch cannot send or detach every view
         return output
@@ -38,8 +44,9 @@ class StageModule(nn.Sequential):
 class Step:
     """What a rank's stages share during one step. It keeps their first exception, for all ranks to raise at the end."""
 
-    def begin(self, loss_fn: LossFunction, averages: dict[int, Average], record: list[Action] | None) -> None:
-        self.loss_fn, self.averages, self.record = loss_fn, averages, record
+    def begin(self, loss_fn: LossFunction, record: list[Action] | None) -> None:
+        self.loss_fn, self.record = loss_fn, record
+        self.averages: dict[int, Average] = {}
         self.failures: list[Exception] = []
         self.passed_back: set[int] = set()  # the stages that have had a gradient for their input
 
@@ -88,9 +95,9 @@ class Stage(pipelining.PipelineStage):
     def backward_maybe_with_nosync(self, kind: str, arguments: Any, last_backward: bool = False) -> Any:
         """`kind` is "full", or "input" and later "weight". It returns the input's gradient and what is left to do."""
         self._backwards += kind != "input"
-        average = self._step.averages.get(self.stage_index) if self._backwards == self.chunks else None
+        average, is_final = self._step.averages[self.stage_index], self._backwards == self.chunks
         sending: Any = contextlib.nullcontext()
-        if average is not None and kind == "full" and not communicates(self.submod.modules()):
+        if is_final and kind == "full" and not communicates(self.submod.modules()):
             outputs = pytree.tree_leaves(arguments["stage_output"])
             sending = average.sending_during(list(filter(torch.is_tensor, outputs)))
         if kind == "input" and not _can_split_backward(*arguments["stage_output"], *arguments["input_values"]):
@@ -103,10 +110,9 @@ class Stage(pipelining.PipelineStage):
         except Exception as error:
             self._step.failures.append(error.__cause__ if isinstance(error.__cause__, Exception) else error)
             gradients, weights_to_do = (None,), None
-        if average is not None:
-            average.send_rest()
-        if self._backwards == self.chunks:
+        if is_final:
             self._backwards = 0
+            average.send_rest()
             if is_a(self.submod, FSDP2):
                 _prepare_reduction(self.submod, self._dp)
         if kind != "weight" and not self.is_first:
@@ -115,28 +121,23 @@ class Stage(pipelining.PipelineStage):
             gradients = (torch.zeros_like(received) if gradient is None else gradient.contiguous(),)
         return gradients, weights_to_do or []
 
-    def forward_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return self._record("forward", super().forward_one_chunk, microbatch, *args, **kwargs)
-
-    def backward_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        kind = "backward" if kwargs.get("full_backward", True) else "input backward"
-        return self._record(kind, super().backward_one_chunk, microbatch, *args, **kwargs)
-
-    def backward_weight_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return self._record("weight backward", super().backward_weight_one_chunk, microbatch, *args, **kwargs)
-
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """At the turn of a V, torch 2.10 and 2.11 greet the next stage on the same rank, which gloo cannot do."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
-    def _record(self, kind: str, method: Callable[..., Any], microbatch: int, *args: Any, **kwargs: Any) -> Any:
+    def _record(self, name: str, kind: str, microbatch: int, *args: Any, **kwargs: Any) -> Any:
         """A schedule's own `pipeline_order` is no substitute for this record: it is not always what runs."""
+        method = getattr(super(), name)
         if self._step.record is None:
             return method(microbatch, *args, **kwargs)
-        start = self._now()
+        kind, start = kind if kwargs.get("full_backward", True) else "input backward", self._now()
         result = method(microbatch, *args, **kwargs)
         self._step.record.append(Action(kind, self.group_rank, self.stage_index, microbatch, start, self._now()))
         return result
+
+    forward_one_chunk: Any = partialmethod(_record, "forward_one_chunk", "forward")
+    backward_one_chunk: Any = partialmethod(_record, "backward_one_chunk", "backward")
+    backward_weight_one_chunk: Any = partialmethod(_record, "backward_weight_one_chunk", "weight backward")
 
     def _now(self) -> float:
         if self.device.type == "cuda":
@@ -179,21 +180,16 @@ def _can_split_backward(output: Any, received: torch.Tensor) -> bool:
     """
     root = output.grad_fn if isinstance(output, torch.Tensor) else output.node  # or the edge that leads to it
     consumers: dict[Any, set[Any]] = defaultdict(set)
-    pending = [] if root is None else [root]
-    while pending:
-        node = pending.pop()
-        if hasattr(node, "run_function"):
-            return False
+    nodes = [] if root is None else [root]
+    for node in nodes:  # both walks add to their list as they go
         for source in {source for source, _ in node.next_functions} - {None}:
-            pending += [] if source in consumers else [source]
+            nodes += [] if source in consumers else [source]
             consumers[source].add(node)
-    on_the_way = set()
-    pending = [node for node in consumers if getattr(node, "variable", None) is received]
-    while pending:
-        if (node := pending.pop()) not in on_the_way:
-            on_the_way.add(node)
-            pending += consumers[node]
-    return bool(on_the_way) and all(len(consumers[node]) == 1 for node in consumers.keys() - on_the_way)
+    on_the_way = [node for node in consumers if getattr(node, "variable", None) is received]
+    for node in on_the_way:
+        on_the_way += consumers.pop(node, ())
+    hides_weights = any(hasattr(node, "run_function") for node in nodes)
+    return bool(on_the_way) and not hides_weights and all(len(each) == 1 for each in consumers.values())
 
 
 def has_backward_hooks(owner: nn.Module | torch.Tensor) -> bool:

@@ -5,22 +5,23 @@ import copy
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samegrad.kernels._common.graph import copy_module, has_reentrant_checkpoint, leaves_of, stored_tensors
-from samegrad.kernels._common.ownership import EXPERT_MARK, Owners
+from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of, stored_tensors
+from samegrad.kernels._common.ownership import EXPERT_MARK, Owners, communicates
 from samegrad.kernels._common.torch_internals import BatchNorm, pytree
-from samegrad.kernels._safety.trial import Outcome, Trial, mode_of, remembered
-from samegrad.kernels.pipeline.torch_internals import has_backward_hooks
+from samegrad.kernels._safety.trial import Outcome, Trial, gradients_of, mode_of, remembered
+from samegrad.kernels.pipeline.torch_internals import StageModule, has_backward_hooks
 
-STORED_MARK = "samegrad_stored"
+_OF_EVERY_MODULE = set(vars(nn.Module()))  # its mode, and its tables of parameters, buffers, children and hooks
 _BETWEEN = "Its forward or a hook does something between or around them. Move that work into the layers."
 _MIXES = (
-    "A row's output depends on the other rows of its batch, so microbatches would change the gradient. Look for "
-    "statistics over the batch, a layer that expects the sequence first (batch_first=False), or a random generator "
+    "A row's output or gradient depends on the other rows of its batch, so microbatches would change the result. Look "
+    "for statistics over the batch, a layer that expects the sequence first (batch_first=False), or a random generator "
     "that is not an attribute of its layer."
 )
 
@@ -95,23 +96,41 @@ class _Result(NamedTuple):
 
 
 class LayerTrial:
-    """Runs a copy of the model on `device`, wherever its weights are. The copy keeps the mode that the stages have."""
+    """Runs the model on `device`, wherever its weights are, with the mode and the attributes that it has now.
+
+    The stages are copies, so a term that a layer leaves for `loss_fn` would not get there. The trial's own does, by an
+    attribute, a list or a global variable. Its graph leads to the model's parameters, which the step then refuses.
+    """
 
     def __init__(
         self, model: nn.Module, layers: list[nn.Module], device: torch.device, own_forward: bool, independent_rows: bool
     ) -> None:
-        both = nn.ModuleList([model, nn.Sequential(*layers)])
-        self._model, self._chain = twins = copy_module(both, shared=model.parameters())
-        self._originals = dict(zip(twins.modules(), both.modules()))
+        self._model, self._chain = model, nn.Sequential(*layers)
         self._own_forward, self._independent_rows, self._device = own_forward, independent_rows, device
+        self._attributes = {
+            module: {name: copy.copy(each) if name in _OF_EVERY_MODULE else each for name, each in vars(module).items()}
+            for module in (*model.modules(), *self._chain.modules())
+        }
+        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # for each run whose graph is still alive, its hook
 
     def check(self, samples: Sequence[torch.Tensor], together: bool = True) -> None:
         """Raise a ValueError unless the layers pass on the first of the samples that they can run on.
 
         With `together` it is a collective. A layer may be one too, so no rank skips a forward for what it has seen.
         """
+        with contextlib.ExitStack() as patches:
+            for module, attributes in self._attributes.items():
+                patches.enter_context(mock.patch.dict(vars(module), attributes, clear=True))
+            self._judge(samples, together)
+            places = [place for tensor, place in stored_tensors(self._attributes).items() if tensor.grad_fn is not None]
+            stored = {(module, name): vars(module)[name] for module, name in places}
+        for (module, name), value in stored.items():  # an auxiliary loss replaces its default, but no cached weight
+            if value is not (default := vars(module).get(name)) and not getattr(default, "ndim", 0):
+                vars(module)[name] = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
+
+    def _judge(self, samples: Sequence[torch.Tensor], together: bool) -> None:
         for rows in samples:
-            with Trial({*self._model.modules(), *self._chain.modules()}, [self._device]) as trial:
+            with Trial(self._attributes, [self._device]) as trial:
                 trial.wake_weights()
                 self._try(trial, rows.to(self._device))
             outcome, cause = trial.verdict(None) if together else trial.finding
@@ -123,15 +142,6 @@ class LayerTrial:
             f"The layers, or the model's own forward, could not be tried on the inputs ({cause}). If only the layers "
             "take these inputs, pass nn.ModuleDict(model.named_children()) as the model."
         )
-
-    def mark_stored_outputs(self) -> None:
-        """A stage stores its auxiliary loss in its own copy of a module, and a loss_fn would read the model's default.
-
-        So the model gets the trial's value, as a marked leaf that shows in the graph of any loss that uses it.
-        """
-        for tensor, (twin, name) in stored_tensors(self._originals).items():
-            if tensor.grad_fn is not None and not getattr(vars(self._originals[twin]).get(name), "ndim", 0):
-                vars(self._originals[twin])[name] = pytree.tree_map_only(torch.Tensor, _marked_leaf, vars(twin)[name])
 
     def _try(self, trial: Trial, rows: torch.Tensor) -> None:
         chained = trial.run(self._run, self._chain, rows)
@@ -155,9 +165,10 @@ class LayerTrial:
         if rows.is_floating_point() and dtypes and rows.dtype not in dtypes:
             rows = rows.to(min(dtypes, key=str))  # as autocast or FSDP2's mixed precision would
         elsewhere = [each for each in (*parameters, *module.buffers()) if each.device != self._device]
+        self.graphs.add(keep_nothing := lambda _: None)
         with (
             torch.enable_grad(),  # the graph shows which parameters it reaches, but keeps none of its activations
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing),
+            torch.autograd.graph.saved_tensors_hooks(keep_nothing, lambda nothing: nothing),
             _MovedOnUse(elsewhere, self._device) if elsewhere else contextlib.nullcontext(),
         ):
             result = module(rows.clone())
@@ -168,10 +179,32 @@ class LayerTrial:
         return _Result(torch.atleast_1d(tensors[0].detach()), trained)
 
 
-def _marked_leaf(tensor: torch.Tensor) -> torch.Tensor:
-    leaf = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
-    setattr(leaf, STORED_MARK, True)
-    return leaf
+def try_backward(stage: StageModule, hidden: torch.Tensor, rows: int) -> torch.Tensor:
+    """The stage's output for a microbatch of `rows` rows, or a ValueError if its backward does more than pass on.
+
+    It holds the activations of one microbatch in one stage, as the step itself will.
+    """
+    if hidden.requires_grad:  # a later stage's made-up zeros could hide a term, and FSDP2 must not see this backward
+        hidden = torch.rand_like(hidden).requires_grad_()
+    output = stage.run(hidden)
+    if not output.requires_grad:
+        return output
+    upstream = torch.zeros_like(output)
+    if any(each.to_dense().nan_to_num(0, 0, 0).any() for each in gradients_of([output], [upstream]).values()):
+        raise ValueError(
+            "A layer adds a term of its own in its backward, as DeepSeek's AddAuxiliaryLoss does. It would be added "
+            "for each microbatch, and not weighted like the loss. Turn it off, or let the layers pass the term on as a "
+            "part of their output."
+        )
+    has_rows_first = all(each.shape[:1] == (rows,) and each.shape[1:2] != (rows,) for each in (hidden, output))
+    if has_rows_first and rows > 1 and not communicates(nn.ModuleList(stage).modules()):
+        upstream[: rows // 2].uniform_()  # the other rows must get no gradient, beyond the rounding of any dtype
+        with contextlib.suppress(RuntimeError):  # a stage need not be differentiable in its input
+            leaf = hidden.detach().requires_grad_()
+            gradient = gradients_of([stage.run(leaf)], [upstream]).get(leaf)
+            if gradient is not None and gradient[rows // 2 :].norm() > 0.02 * gradient.norm():
+                raise ValueError(_MIXES)
+    return output
 
 
 def passes_of(model: nn.Module, layers: Sequence[nn.Module]) -> list[bool]:

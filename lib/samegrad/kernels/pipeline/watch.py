@@ -6,20 +6,20 @@ taken apart here, and given to every rank when the step ends.
 """
 
 import gc
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samegrad.kernels._common.autocast import outside_autocast
 from samegrad.kernels._common.exchange import Verdict, one_verdict
-from samegrad.kernels._common.graph import leaves_of
+from samegrad.kernels._common.graph import leaves_of, nodes_behind
 from samegrad.kernels._common.ownership import Owners, fingerprints
 from samegrad.kernels._safety.transaction import Transaction
 from samegrad.kernels.data_parallel.core import reduce_gradients
 from samegrad.kernels.pipeline.torch_internals import LossFunction
-from samegrad.kernels.pipeline.trial import STORED_MARK
 from samegrad.kernels.pipeline.whole_model import StagedModel
 
 
@@ -29,14 +29,13 @@ class StepWatch(Transaction):
     `in_loss` has the loss's tensors from earlier steps, in the same order on all ranks. New ones are added to it.
     """
 
-    def __init__(self, model: StagedModel, in_loss: list[torch.Tensor], batch_is_split: bool) -> None:
-        self._model, self._in_loss, self._batch_is_split = model, in_loss, batch_is_split
-        stages = nn.ModuleList(model.core.stages.values())
+    def __init__(self, model: StagedModel, loss_fn: LossFunction, in_loss: list[torch.Tensor], is_split: bool) -> None:
+        self._model, self._loss_fn, self._in_loss, self._batch_is_split = model, loss_fn, in_loss, is_split
         self._earlier: dict[torch.Tensor, torch.Tensor | None] = {}
-        self._set_aside([*stages.parameters(), *in_loss])
-        super().__init__(stages.modules(), [model.core.device])
-        self._hooks = [stage.register_forward_hook(self._after_forward, prepend=True) for stage in stages]
-        self._of_stage: list[Container[torch.Tensor]] = []  # the leaves of the latest forward
+        self._set_aside([*model.core.parameters(), *in_loss])
+        super().__init__(model.core.own.modules(), [model.core.device])
+        self._hooks = [stage.register_forward_hook(self._after_forward, prepend=True) for stage in model.core.own]
+        self._of_stages = WeakIdKeyDictionary()  # their inputs and parameters, which under FSDP2 are gathered ones
         self._of_loss: dict[torch.Tensor, torch.Tensor] = {}  # this rank's terms of their gradients
         self._example: tuple[torch.Tensor, torch.Tensor] | None = None  # arguments that reached a new tensor
 
@@ -57,25 +56,31 @@ class StepWatch(Transaction):
 
     def _after_forward(self, stage: nn.Module, inputs: Any, output: torch.Tensor | Exception) -> None:
         if isinstance(output, torch.Tensor):
-            own = {*stage.parameters(), *leaves_of(*inputs)}  # under FSDP2, these are now the gathered parameters
-            self._of_stage = [own, self.watch([output], ignoring=own)]
+            self._of_stages.update(own := dict.fromkeys([*stage.parameters(), *leaves_of(*inputs)]))
+            self.watch([output], ignoring=own)
 
-    def after_loss(self, loss: torch.Tensor, output: torch.Tensor, target: torch.Tensor) -> None:
-        tensors = [x for x in leaves_of(loss) if x is not output and not any(x in each for each in self._of_stage)]
-        if not tensors:
-            return
-        if any(self._model.stands_for(tensors)) or any(hasattr(each, STORED_MARK) for each in tensors):
+    def loss(self, as_sum: Callable[..., torch.Tensor], output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """One microbatch's loss, after `as_sum(loss, output, target)`."""
+        end_of_model = output.grad_fn  # the loss may write to the output
+        loss = self._loss_fn(output, target)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TypeError(f"loss_fn must give a tensor with one number, not {loss!r:.100}.")
+        nodes = nodes_behind([loss], stop=end_of_model)
+        tensors = [node.variable for node in nodes if hasattr(node, "variable") and node.variable is not output]
+        if tensors and (any(self._model.stands_for(tensors)) or any(each in self._of_stages for each in tensors)):
             raise ValueError(
                 "loss_fn uses parameters of the model, or something that a layer has stored. It runs only in the last "
                 "stage, and the stages are copies, so that gradient would be lost. Use weight_decay, or let the layers "
                 "pass the term on as a part of their output."
             )
+        loss = as_sum(loss, output, target)
         if not set(tensors) <= set(self._in_loss):
             self._example = output.detach().cpu(), target.cpu()
         self._set_aside(tensors)
         with outside_autocast(loss):
-            gradients = torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
-        self._of_loss |= {each: self._of_loss.get(each, 0) + term for each, term in zip(tensors, gradients)}
+            terms = torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True) if tensors else ()
+        self._of_loss |= {each: self._of_loss.get(each, 0) + term for each, term in zip(tensors, terms)}
+        return loss
 
     def check(self, verdict: Verdict) -> None:
         """Raise a ValueError if a stage used a tensor that no optimizer would see, or kept state between rows."""
@@ -95,11 +100,11 @@ class StepWatch(Transaction):
             )
         self._examples = verdict.share(self._example)
 
-    def share_gradients(self, loss_fn: LossFunction, factor: float) -> None:
+    def share_gradients(self, factor: float) -> None:
         """After the verdict, give each of the loss's tensors `factor` times the sum of all ranks' terms."""
         if example := next(filter(None, self._examples), None):
             with one_verdict(None) as call:  # by running the same example, all ranks find their copies in one order
-                loss = loss_fn(*(each.to(self._model.core.device) for each in example))
+                loss = self._loss_fn(*(each.to(self._model.core.device) for each in example))
                 found = dict.fromkeys([*self._in_loss, *leaves_of(loss)])
                 if not self._of_loss.keys() <= found.keys():
                     raise ValueError(
