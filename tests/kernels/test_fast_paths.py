@@ -76,6 +76,18 @@ def test_the_default_loss_keeps_no_square_and_refuses_a_second_derivative():
         torch.autograd.grad(contrastive_loss(q, d, 1.0), q, create_graph=True)
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_second_derivative_is_refused_also_on_the_ranks_whose_rows_fit_one_tile(pool, symmetric):
+    def attempt():
+        q, d = (torch.randn([5, 1, 0][dist.get_rank()], 4, requires_grad=True) for _ in range(2))
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(contrastive_loss(q, d, 1.0, symmetric=symmetric, tile_rows=2), d, create_graph=True)
+        dense = contrastive_loss(q, d, 1.0, symmetric=symmetric, tile_rows=max(len(q), 1))
+        return torch.autograd.grad(dense, d, create_graph=True)[0].requires_grad
+
+    assert all(pool.run(attempt))
+
+
 class Text(nn.Module):
     def __init__(self, pooling="masked", dropout=0.0):
         super().__init__()

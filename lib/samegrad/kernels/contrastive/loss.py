@@ -9,8 +9,9 @@ import torch
 from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import one_verdict
 from samegrad.kernels._common.groups import Group, is_sharded, rank_in, size_of
+from samegrad.kernels.contrastive import tiled
 from samegrad.kernels.contrastive.gather import expect_alike, gather_rows, joining_backward, require_plain_tensors
-from samegrad.kernels.contrastive.tiled import SymmetricCrossEntropy, default_tile_rows, dot_cross_entropy, operands
+from samegrad.kernels.contrastive.tiled import operands
 
 Scale = float | torch.Tensor
 
@@ -79,25 +80,35 @@ def contrastive_loss(
     positives, best = own * docs_per_query, torch.empty_like(own) if return_accuracy else None
 
     all_docs = gather_rows(joining_backward(docs, docs_learn), doc_counts, group)
-    if symmetric:  # all ranks must take the same path, also where each passes its own `tile_rows=len(queries)`
-        tile_rows = min((tile for tile, count in zip(tiles, counts) if 0 < tile < count), default=max(tiles))
-    tile_rows = tile_rows or default_tile_rows(all_docs)
-    if not symmetric:
-        total = dot_cross_entropy(operands(queries, all_docs, scale), positives, tile_rows, best)
-    elif max(counts) > tile_rows:
+    # All ranks must take the same path, also where each passes its own `tile_rows=len(queries)`.
+    tile_rows = min((tile for tile, count in zip(tiles, counts) if 0 < tile < count), default=max(tiles))
+    tile_rows = tile_rows or tiled.default_tile_rows(all_docs)
+    if max(counts) <= tile_rows:
+        total = _dense_cross_entropy(operands(queries, all_docs, scale), positives, best)
+        if symmetric:
+            all_queries = gather_rows(joining_backward(queries, queries_learn), counts, group)
+            total = total + _dense_cross_entropy(operands(docs[::docs_per_query], all_queries, scale), own)
+    elif symmetric:
         cast = operands(joining_backward(queries, queries_learn + scale_learns), all_docs, scale)
         with outside_autocast(queries):
-            total = SymmetricCrossEntropy.apply(counts, tile_rows, group, best, *cast) / 2
+            total = tiled.SymmetricCrossEntropy.apply(counts, tile_rows, group, best, *cast)
     else:
-        all_queries = gather_rows(joining_backward(queries, queries_learn), counts, group)
-        from_queries = dot_cross_entropy(operands(queries, all_docs, scale), positives, tile_rows, best)
-        from_docs = dot_cross_entropy(operands(docs[::docs_per_query], all_queries, scale), own, tile_rows)
-        total = (from_queries + from_docs) / 2
-    loss = total * len(counts) / sum(counts)
+        total = tiled.cross_entropy(operands(queries, all_docs, scale), positives, tile_rows, best)
+    loss = (total / 2 if symmetric else total) * len(counts) / sum(counts)
     if best is None:
         return loss
     hits = gather_rows((best == positives).sum()[None], [1] * len(counts), group)
     return loss, hits.sum().to(loss.dtype) / sum(counts)
+
+
+def _dense_cross_entropy(
+    operands: list[torch.Tensor], targets: torch.Tensor, best: torch.Tensor | None = None
+) -> torch.Tensor:
+    rows, columns, scale = operands
+    logits = (rows @ columns.T).to(scale.dtype) * scale
+    if best is not None:
+        best.copy_(logits.argmax(dim=1))
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
 def _require_one_scale(scales: list[float]) -> None:

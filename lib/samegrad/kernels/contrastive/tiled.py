@@ -88,19 +88,13 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("The tiled loss has no second derivative. Pass tile_rows=len(queries) for the dense one.")
 
 
-def dot_cross_entropy(
-    operands: list[torch.Tensor], targets: torch.Tensor, tile_rows: int, best: torch.Tensor | None = None
+def cross_entropy(
+    operands: list[torch.Tensor], targets: torch.Tensor, tile_rows: int, best: torch.Tensor | None
 ) -> torch.Tensor:
     """The summed cross-entropy of `scale * rows @ columns.T`. `best` is filled with each row's highest column."""
-    rows, columns, scale = operands
-    if len(rows) > tile_rows:
-        learn = [torch.is_grad_enabled() and each.requires_grad for each in operands]
-        with outside_autocast(rows):
-            return _Tiled.apply(Tiles(operands, tile_rows, learn), targets, best, *operands)
-    logits = (rows @ columns.T).to(scale.dtype) * scale
-    if best is not None:
-        best.copy_(logits.argmax(dim=1))
-    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    learn = [torch.is_grad_enabled() and each.requires_grad for each in operands]
+    with outside_autocast(operands[0]):
+        return _Tiled.apply(Tiles(operands, tile_rows, learn), targets, best, *operands)
 
 
 class _Tiled(torch.autograd.Function):
