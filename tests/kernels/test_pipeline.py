@@ -426,6 +426,7 @@ def in_reentrant_checkpoint(inner):
         (lambda: in_reentrant_checkpoint(Gated(16, 4)), 4, "fsdp", "adds a term of its own"),
         (lambda: hooked(lambda rows, gradient: gradient + 1e-9 * rows), 3, "fsdp", "adds a term of its own"),
         (lambda: hooked(lambda rows, gradient: gradient - gradient.mean(dim=0)), 1, "ddp", "depends on the other rows"),
+        (lambda: hooked(lambda rows, gradient: gradient - 1e-6 * gradient.mean(dim=0)), 2, "fsdp", "the other rows"),
     ],
 )
 def test_a_backward_that_adds_a_term_or_mixes_rows_is_refused(pool, make_layer, place, mode, message):

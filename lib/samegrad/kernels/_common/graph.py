@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_OF_EVERY_MODULE = set(vars(nn.Module()))
+OF_EVERY_MODULE = set(vars(nn.Module()))  # its mode, and its tables of parameters, buffers, children and hooks
 
 
 def leaves_of(*outputs: torch.Tensor) -> list[torch.Tensor]:
@@ -67,7 +67,7 @@ def has_reentrant_checkpoint(*outputs: torch.Tensor) -> bool:
 
 def stored_tensors(modules: Iterable[nn.Module]) -> dict[torch.Tensor, tuple[nn.Module, str]]:
     """The floating tensors in plain attributes, where a forward may leave an auxiliary loss, each with its place."""
-    places = [(module, name) for module in modules for name in vars(module).keys() - _OF_EVERY_MODULE]
+    places = [(module, name) for module in modules for name in vars(module).keys() - OF_EVERY_MODULE]
     return {tensor: (module, name) for module, name in places for tensor in _floats_in(vars(module)[name])}
 
 

@@ -1,10 +1,13 @@
 """How far apart rounding alone can put two results."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from samegrad.kernels._common.graph import nodes_behind
+from samegrad.kernels._common.torch_internals import dtypes_made_by
 
 
 class Tolerance(NamedTuple):
@@ -31,6 +34,15 @@ def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> Tolerance:
         settings = {backend.fp32_precision for backend in _backends(convolutions=device.type != "cpu")}
         rows += [row for name, row in (("tf32", _TF32), ("bf16", _BFLOAT16)) if name in settings]
     return max(rows, default=_FLOAT64)
+
+
+def tolerance_behind(outputs: Sequence[torch.Tensor]) -> Tolerance:
+    """For the coarsest dtype in the outputs' graph."""
+    dtypes = {output.dtype for output in outputs}
+    for node in nodes_behind(outputs):
+        is_compiled = node.name().startswith("CompiledFunction")  # it hides its dtypes
+        dtypes |= {torch.float16} if is_compiled else dtypes_made_by(node)
+    return tolerance(dtypes, outputs[0].device)
 
 
 @contextlib.contextmanager

@@ -11,11 +11,11 @@ from torch import nn
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, exchange
-from samegrad.kernels._common.graph import nodes_behind, stored_tensors
+from samegrad.kernels._common.graph import stored_tensors
 from samegrad.kernels._common.groups import size_of
 from samegrad.kernels._common.ownership import communicates, fingerprints
 from samegrad.kernels._common.random_state import RandomState
-from samegrad.kernels._safety.closeness import relative_difference, tolerance
+from samegrad.kernels._safety.closeness import relative_difference, tolerance_behind
 from samegrad.kernels._safety.snapshot import GeneratorStates, SavedBuffer, Snapshot, rewind, states_of
 from samegrad.kernels.gradcache import core
 from samegrad.kernels.gradcache.chunking import Plan, copy_of, tensors_of
@@ -162,7 +162,7 @@ class Tower:
 
         def before_backward(tensors: Sequence[torch.Tensor], first_values: Sequence[torch.Tensor]) -> None:
             nonlocal allowed
-            allowed = allowed or _rounding_behind(tensors)
+            allowed = allowed or tolerance_behind(tensors).replayed
             differences.append(list(map(relative_difference, tensors, first_values)))
             self.step.before_backward(tensors, model, is_last=ends_the_step and len(differences) == len(cache))
 
@@ -175,12 +175,3 @@ class Tower:
 def writes_to(buffers: list[SavedBuffer]) -> Writes:
     values = {each: each.present for each in buffers if each.present is not None}
     return set(zip(values, fingerprints(values.values())))
-
-
-def _rounding_behind(outputs: Sequence[torch.Tensor]) -> float:
-    """The relative error that the coarsest dtype in the graph explains. Saving for a backward can change kernels."""
-    dtypes = {output.dtype for output in outputs}
-    for node in nodes_behind(outputs):
-        is_compiled = node.name().startswith("CompiledFunction")  # it hides its dtypes
-        dtypes |= {torch.float16} if is_compiled else torch_internals.dtypes_made_by(node)
-    return tolerance(dtypes, outputs[0].device).replayed

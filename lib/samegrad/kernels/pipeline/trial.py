@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samegrad.kernels._common.graph import has_reentrant_checkpoint, leaves_of, stored_tensors
+from samegrad.kernels._common.graph import OF_EVERY_MODULE, has_reentrant_checkpoint, leaves_of, stored_tensors
 from samegrad.kernels._common.ownership import EXPERT_MARK, Owners, communicates
 from samegrad.kernels._common.torch_internals import BatchNorm, pytree
+from samegrad.kernels._safety.closeness import tolerance_behind
 from samegrad.kernels._safety.trial import Outcome, Trial, gradients_of, mode_of, remembered
 from samegrad.kernels.pipeline.torch_internals import StageModule, has_backward_hooks
 
-_OF_EVERY_MODULE = set(vars(nn.Module()))  # its mode, and its tables of parameters, buffers, children and hooks
 _BETWEEN = "Its forward or a hook does something between or around them. Move that work into the layers."
 _MIXES = (
     "A row's output or gradient depends on the other rows of its batch, so microbatches would change the result. Look "
@@ -108,7 +108,7 @@ class LayerTrial:
         self._model, self._chain = model, nn.Sequential(*layers)
         self._own_forward, self._independent_rows, self._device = own_forward, independent_rows, device
         self._attributes = {
-            module: {name: copy.copy(each) if name in _OF_EVERY_MODULE else each for name, each in vars(module).items()}
+            module: {name: copy.copy(each) if name in OF_EVERY_MODULE else each for name, each in vars(module).items()}
             for module in (*model.modules(), *self._chain.modules())
         }
         self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # for each run whose graph is still alive, its hook
@@ -198,11 +198,12 @@ def try_backward(stage: StageModule, hidden: torch.Tensor, rows: int) -> torch.T
         )
     has_rows_first = all(each.shape[:1] == (rows,) and each.shape[1:2] != (rows,) for each in (hidden, output))
     if has_rows_first and rows > 1 and not communicates(nn.ModuleList(stage).modules()):
-        upstream[: rows // 2].uniform_()  # the other rows must get no gradient, beyond the rounding of any dtype
+        upstream[: rows // 2].uniform_()  # the other rows must get no gradient, beyond rounding
         with contextlib.suppress(RuntimeError):  # a stage need not be differentiable in its input
             leaf = hidden.detach().requires_grad_()
-            gradient = gradients_of([stage.run(leaf)], [upstream]).get(leaf)
-            if gradient is not None and gradient[rows // 2 :].norm() > 0.02 * gradient.norm():
+            gradient = gradients_of([again := stage.run(leaf)], [upstream]).get(leaf)
+            allowed = tolerance_behind([again]).same_shapes
+            if gradient is not None and gradient[rows // 2 :].norm() > allowed * gradient.norm():
                 raise ValueError(_MIXES)
     return output
 
