@@ -289,9 +289,14 @@ def tell_scaler_without_gradients(scaler: Any, overflowed: torch.Tensor) -> None
     scaler._unscale_grads_ = unscale
 
 
+def own_groups() -> dict[Any, Any]:
+    """The process groups of which this rank is a member, by name."""
+    return {name: group for group, name in torch.distributed.distributed_c10d._world.pg_names.items()}
+
+
 def group_named(name: Any) -> Any:
     """Raises a KeyError unless this rank is a member."""
-    return {known: group for group, known in torch.distributed.distributed_c10d._world.pg_names.items()}[name]
+    return own_groups()[name]
 
 
 def is_in_backward() -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 
 from samegrad.kernels._common.exchange import exchange_json
 from samegrad.kernels._common.groups import Group, is_sharded
-from samegrad.kernels._common.torch_internals import own_tensors, reshard
+from samegrad.kernels._common.torch_internals import own_groups, own_tensors, reshard
 
 _MARK = "samegrad/axis of a mesh that waits"
 _PATIENCE = 5.0  # seconds that a mesh's ranks get to come and set their marks
@@ -84,7 +84,7 @@ def meeting(mesh: Any, is_helper: bool) -> Iterator[list[Group]]:
     axes = [] if mesh is None else mesh.get_all_groups()
     if is_helper and mesh is None:
         time.sleep(_PATIENCE)
-        marked = [group for group in dist.distributed_c10d._world.pg_names if group.get_group_store().check([_MARK])]
+        marked = [group for group in own_groups().values() if group.get_group_store().check([_MARK])]
         axes = sorted(marked, key=lambda group: group.get_group_store().get(_MARK))
     with contextlib.ExitStack() as marks:
         for index, axis in enumerate(axes):
