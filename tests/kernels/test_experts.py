@@ -83,6 +83,45 @@ def test_kernels_for_replicas_refuse_experts(sized_pool):
 
 
 @on_four_ranks
+def test_adafactor_is_refused_only_for_divided_experts(sized_pool):
+    def run():
+        whole, replicated, divided = Net(None), Net(mesh_with(1)), Net(mesh_with(2))
+        before = weights_of(divided)
+        with pytest.raises(ValueError, match="Adafactor takes the norm of one rank's experts"):
+            train(divided, torch.optim.Adafactor(divided.parameters()), range(1))
+        assert_same_weights(divided, before)
+        for model in (whole, replicated):
+            train(model, torch.optim.Adafactor(model.parameters()), range(2))
+        assert_same_weights(replicated, weights_of(whole))
+
+    sized_pool.run(run)
+
+
+@on_four_ranks
+def test_whole_experts_take_lora_and_divided_ones_refuse_it(sized_pool):
+    def run():
+        import peft
+
+        def adapted(mesh):
+            torch.manual_seed(0)
+            config = peft.LoraConfig(target_modules=[], target_parameters=["experts.up"], init_lora_weights=False)
+            return peft.inject_adapter_in_model(config, MixtureOfExperts(6, 5, 4, mesh=mesh).double())
+
+        tokens = torch.randn(4, 3, 6, generator=torch.Generator().manual_seed(0)).double()
+        with pytest.raises(ValueError, match="cannot take an adapter"):
+            adapted(mesh_with(2))(tokens[0])
+        split, whole = adapted(None), adapted(None)
+        split(tokens[dist.get_rank()]).output.square().mean().backward()
+        reduce_moe_gradients(split)
+        whole(tokens).output.square().mean().backward()
+        found, expected = ([p.grad for p in each.parameters() if p.requires_grad] for each in (split, whole))
+        assert len(found) == 2 and all(each.any() for each in found)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-14)
+
+    sized_pool.run(run)
+
+
+@on_four_ranks
 def test_weights_do_not_depend_on_the_mesh_and_move_between_meshes(sized_pool, tmp_path):
     def run():
         unbroken, first, second = Net(None), Net(mesh_with(2)), Net(mesh_with(4), seed=1)

@@ -51,7 +51,7 @@ def reduce_moe_gradients(
         if not (layers := [module for module in modules if isinstance(module, MixtureOfExperts)]):
             raise ValueError("Pass a module that contains a MixtureOfExperts. For others, use all_reduce_gradients.")
         # A weight that is divided by expert has its replicas along dp, and every other parameter on all ranks.
-        divided = [layer for layer in layers if layer.experts.ranks > 1]
+        divided = [layer for layer in layers if layer.is_divided]
         replicas = {each: layer.mesh.get_group("dp") for layer in divided for each in layer.experts.parameters()}
         owners = Owners(model, accept_experts=True)
         for parameter in (each for each in model.parameters() if each.requires_grad):

@@ -1,15 +1,17 @@
 """A mixture of experts whose experts are divided between ranks."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samegrad.kernels._common.autocast import autocast_dtype, outside_autocast
 from samegrad.kernels._common.exchange import digest, one_verdict
 from samegrad.kernels._common.groups import is_sharded, rank_in, ranks_of, size_of
-from samegrad.kernels._common.ownership import fingerprints, stage_groups
+from samegrad.kernels._common.ownership import EXPERT_MARK, fingerprints, stage_groups
 from samegrad.kernels._common.torch_internals import FSDP2, is_a, is_managed_by_fsdp, uncompiled
 from samegrad.kernels.experts.core import Experts, dispatch, draw_weight
 
@@ -72,6 +74,9 @@ class MixtureOfExperts(nn.Module):
         # No wrapper broadcasts the experts, so every rank draws them from the first rank's random state.
         generator = torch.default_generator if own_state.equal(states[0]) else torch.Generator().set_state(states[0])
         self.experts = Experts(width, hidden, experts, None if mesh is None else mesh["ep"], generator)
+        self.is_divided = self.experts.ranks > 1  # an adapter that wraps the experts would hide their attributes
+        if self.is_divided:
+            _watch_optimizers()
         if mesh is not None:
             self.to(mesh.device_type)
 
@@ -89,7 +94,7 @@ class MixtureOfExperts(nn.Module):
         if self.normalize:
             gates = gates / gates.sum(dim=-1, keepdim=True)
 
-        if self.experts.ranks == 1:
+        if not self.is_divided:
             results = dispatch(self.experts, rows, choices, counts[[rank_in(group)]], 0, None)  # (tokens, top_k, width)
         else:
             ep = self.mesh.get_group("ep")
@@ -118,7 +123,9 @@ class MixtureOfExperts(nn.Module):
                 f"The tokens are {tokens.dtype} on {tokens.device}, but the layer is {self.router.dtype} on "
                 f"{self.router.device}."
             )
-        if self.experts.ranks > 1 and not is_a(self.experts, FSDP2):
+        if self.is_divided and not hasattr(self.experts, "gate"):
+            raise ValueError("Divided experts cannot take an adapter. Adapt other layers, or build with mesh=None.")
+        if self.is_divided and not is_a(self.experts, FSDP2):
             weights = (self.experts.gate, self.experts.up, self.experts.down)
             if is_managed_by_fsdp(self.experts) or not all(map(is_sharded, weights)):
                 raise ValueError(
@@ -127,6 +134,20 @@ class MixtureOfExperts(nn.Module):
                 )
         trained = [torch.is_grad_enabled() and each.requires_grad for each in (tokens, *self.parameters())]
         return self._settings, trained, tokens.dtype, autocast_dtype(tokens)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_adafactor)
+
+
+def _refuse_adafactor(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Adafactor) else ()
+    if any(hasattr(each, EXPERT_MARK) and each.grad is not None for group in groups for each in group["params"]):
+        raise ValueError(
+            "torch's Adafactor takes the norm of one rank's experts for that of all, so its update would be wrong. "
+            "Give divided experts to another optimizer, or build them with mesh=None."
+        )
 
 
 def _check_arguments(sizes: dict[str, int], mesh: Any, normalize: bool) -> None:
