@@ -37,7 +37,7 @@ PRIVATE_NAMES = {
     "torch.autograd": "_enable_record_function",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.graph:Node": "_input_metadata",
-    "torch._C:_functions.MseLossBackward0": "_saved_reduction",
+    "torch._C:_functions.MseLossBackward0": "_raw_saved_self _saved_reduction",
     "torch.cuda": "_get_device_index",
     "torch.distributed:ProcessGroup": (
         "_device_types _end_coalescing _register_backend _set_default_backend _start_coalescing"
@@ -48,6 +48,7 @@ PRIVATE_NAMES = {
     "torch.distributed._functional_collectives": "_c10d_functional",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": "_checkpoint_wrapped_module",
     "torch.distributed.autograd": "_init",
+    "torch.distributed.checkpoint.state_dict": "_get_fqns",
     "torch.distributed.device_mesh:DeviceMesh": "_layout _rank_map _thread_id",
     "torch.distributed.distributed_c10d": (
         "_coalescing_manager _get_default_group _get_split_source _hash_ranks_to_str _new_group_with_tag _world"
@@ -56,7 +57,8 @@ PRIVATE_NAMES = {
     FSDP1 + ":FullyShardedDataParallel": "_fsdp_wrapped_module _flat_param _handle",
     FSDP1 + "._flat_param": (
         "_fqns _is_padding_mask _local_shard _numels_with_padding _param_infos _params _shapes"
-        " _shared_param_infos _shared_params"
+        " _shared_param_infos _shared_params _post_backward_called _saved_grad_shard _use_orig_params"
+        " _use_unsharded_grad_views"
     ),
     FSDP1 + "._runtime_utils": "_all_handles _post_backward_final_callback",
     FSDP1 + "._common_utils": "_fsdp_flattened",
@@ -121,7 +123,7 @@ NOT_TORCHS = """
     _reloader _repr_markdown_
     _AcceleratorConnector _Connector _do_optimizer_sanity_check _hp_mapping _take_model_step _z3_optimizer
     _accelerator_flag _check_strategy_and_fallback _strategy_flag _validate_launch_command
-    _dtensor _extra_state _foreach_ _saved_ _SOCKET_IFNAME _features _hooks _inference _runtime _split_sizes
+    _dtensor _extra_state _foreach_ _raw_saved_ _saved_ _SOCKET_IFNAME _features _hooks _inference _runtime _split_sizes
     _leaves_single
 """
 

@@ -361,6 +361,42 @@ def test_under_fsdp1_no_step_is_taken_and_frozen_weights_keep_their_moments(pool
         assert resumed == [whole] * 2
 
 
+@pytest.mark.slow
+def test_under_fsdp1_empty_groups_keep_their_settings(pool, tmp_path):
+    def train(resumes):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3)), "fsdp1_orig_params")
+        groups = [{"params": [], "lr": 0.5}, {"params": []}, {"params": model.parameters(), "weight_decay": 0.3}]
+        optimizer = torch.optim.AdamW(groups, lr=0.1 + resumes)
+        for step in range(kernels.load_checkpoint(tmp_path, model, optimizer) if resumes else 0, 2):
+            if step and not resumes:
+                kernels.save_checkpoint(tmp_path, model, optimizer, step)
+            optimizer.zero_grad()
+            model(torch.ones(4)).square().sum().backward()
+            optimizer.step()
+        return model(torch.ones(4)).tolist(), [each["lr"] for each in optimizer.param_groups]
+
+    for whole, resumed in pool.run(lambda: [train(False), train(True)]):
+        assert resumed == whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["outside", "inside"])
+def test_a_module_with_two_names_loads_inside_wrappers(pool, tmp_path, place):
+    def make(seed):
+        torch.manual_seed(seed)
+        layer = nn.Linear(4, 4) if place == "outside" else torch.compile(nn.Linear(4, 4), backend="eager")
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(layer, nn.Tanh(), layer))
+        return model, torch.optim.AdamW(model.parameters())
+
+    def save_and_load():
+        kernels.save_checkpoint(tmp_path, *(saved := make(0)), 0)
+        kernels.load_checkpoint(tmp_path, *(loaded := make(1)))
+        torch.testing.assert_close(loaded[0].state_dict(), saved[0].state_dict(), rtol=0, atol=0)
+
+    pool.run(save_and_load)
+
+
 class Loader:
     def __init__(self):
         self.position = 0

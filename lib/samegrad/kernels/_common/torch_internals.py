@@ -183,6 +183,13 @@ def modules_of(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
         yield from modules_of(child, f"{prefix}{name}.")
 
 
+def plain_key(model: nn.Module, key: str) -> str:
+    """What torch's `get_model_state_dict` calls a key of the model's own `state_dict`."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns  # slow to import
+
+    return min(_get_fqns(model, key))
+
+
 def may_be_compiling() -> bool:
     """False if nothing in this process can have been compiled. Asking the compiler would import it, which is slow."""
     return "torch._dynamo" in sys.modules

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from samegrad.kernels._common.exchange import digest, exchange
 from samegrad.kernels._common.groups import Group, is_sharded, ranks_of
-from samegrad.kernels._common.torch_internals import FSDP1, is_a, pytree
+from samegrad.kernels._common.torch_internals import pytree
 from samegrad.kernels.checkpoint.stored import State, Stored
 from samegrad.kernels.checkpoint.trained import Trained
 from samegrad.kernels.zero.core import PARTS
@@ -149,7 +149,7 @@ def _match_groups(
 
 def _fsdp1_holder(trained: Trained, has_outside: bool) -> nn.Module | None:
     """Under FSDP1, one module that holds every parameter, which torch's functions need."""
-    if not any(is_a(module, FSDP1) for module in trained.module.modules()):
+    if not trained.has_fsdp1:
         return None
     outside = nn.ParameterList(trained.outside)
     return nn.ModuleDict({"model": trained.module, "outside": outside}) if has_outside else trained.module
@@ -166,13 +166,17 @@ def _fsdp1_state(trained: Trained, holder: nn.Module) -> State:
 
 
 def _restore_fsdp1(trained: Trained, holder: nn.Module, moments: State, groups: list[State]) -> None:
-    """torch would drop the state of a parameter that is frozen now, although it may be unfrozen again."""
-    state: Any = {"state": moments, "param_groups": groups}
-    trained.optimizer.state.setdefault(trained.optimized[0], {})  # again, so that there is no trial step
+    """torch would drop the state of a parameter that is frozen now, and mix up the settings beside an empty group."""
+    optimizer, state = trained.optimizer, dict[str, Any](state=moments, param_groups=[g for g in groups if g["params"]])
+    optimizer.state.setdefault(trained.optimized[0], {})  # again, so that there is no trial step
     with contextlib.ExitStack() as undo:
         for frozen in (each for each in trained.optimized if each.is_floating_point() and not each.requires_grad):
             undo.callback(frozen.requires_grad_(True).requires_grad_, False)
-        set_optimizer_state_dict(holder, trained.optimizer, state, options=StateDictOptions(strict=False))
+        undo.callback(setattr, optimizer, "param_groups", optimizer.param_groups)
+        optimizer.param_groups = [each for each in optimizer.param_groups if each["params"]]
+        set_optimizer_state_dict(holder, optimizer, state, options=StateDictOptions(strict=False))
+    for now, then in zip(optimizer.param_groups, groups):
+        now.update(_settings_of(then))
 
 
 # ShardedAdamW

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from samegrad.kernels._common.ownership import stage_of
-from samegrad.kernels._common.torch_internals import modules_of
+from samegrad.kernels._common.torch_internals import FSDP1, is_a, modules_of, plain_key
 from samegrad.kernels.checkpoint.stored import State, Stored
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Trained:
         # This makes FSDP2 put its shards back, so it comes before any look at the parameters.
         self._unstaged: State = get_model_state_dict(model) if isinstance(model, nn.Module) else {}
         self._modules = dict(modules_of(self.module))
+        self.has_fsdp1 = any(is_a(module, FSDP1) for module in self.module.modules())
         self.names: dict[torch.Tensor, str] = {}
         for prefix, module in self._modules.items():
             for name, parameter in module.named_parameters(recurse=False):
@@ -80,11 +81,17 @@ class Trained:
         return state
 
     def load(self, state: State) -> None:
-        if self.staged is None:
-            set_model_state_dict(self.module, state["model"])
-        else:
+        if self.staged is not None:
             self.staged.load_state_dict(state["model"])
-            self.module.load_state_dict({key: state["model"][key] for key in self._unstaged}, strict=False)
+        if self.has_fsdp1:
+            set_model_state_dict(self.module, state["model"])
+        else:  # that function misses the second name of a module inside a wrapper
+            values = self.module.state_dict()
+            for key in list(values):
+                values[key] = state["model"].get(name := plain_key(self.module, key))
+                if name not in self._unstaged:
+                    del values[key]
+            self.module.load_state_dict(values, strict=False)
         with torch.no_grad():
             for parameter, value in zip(self.outside, state["outside"].values()):
                 parameter.copy_(value)
