@@ -189,3 +189,26 @@ def engine_update():
         assert sender.last_update.bytes == 12
         assert engine.generate(input_ids=[1, 2])["meta_info"] == {"weight_version": 2}
     return state_of(old), state_of(new)
+
+
+class Recomputed(torch.nn.Module):
+    """A home-made checkpoint, as in a RevNet. No graph shows the inner weights, whose `.grad` its backward writes."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows, inner):
+            ctx.rows, ctx.inner = rows.detach(), inner
+            return inner(rows)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                ctx.inner(rows := ctx.rows.detach().requires_grad_()).backward(gradient)
+            return rows.grad, None
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, rows):
+        return self.Function.apply(rows, self.inner)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kernel_matrix as matrix
 from samegrad.kernels import contrastive_loss, gradcache_step, plan_chunks
-from steps import assert_exact, assert_pairs_exact
+from steps import Recomputed, assert_exact, assert_pairs_exact
 from support import error_on_every_rank
 
 
@@ -450,3 +450,22 @@ def test_a_loss_that_raises_on_one_rank_raises_on_all_and_the_next_step_is_right
         return [(matrix.whole_gradients(model), matrix.whole_gradients(plain))]
 
     assert_pairs_exact(pool.run(step))
+
+
+@pytest.mark.parametrize("wrapper", ["none", "ddp", "fsdp2"])
+def test_a_trial_leaves_nothing_in_gradients_that_a_backward_writes_itself(pool, wrapper):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 6), Recomputed(nn.Linear(6, 6)), nn.Tanh()).double()
+
+    def train():
+        from torch.distributed.fsdp import fully_shard
+
+        encoder = {"none": lambda each: each, "ddp": DistributedDataParallel, "fsdp2": fully_shard}[wrapper](build())
+        rows, alone = numbers(dist.get_world_size(), 5, 4), build()
+        gradcache_step(encoder, [rows[dist.get_rank()]], mean_loss, chunk_size=2)
+        mean_loss(alone(rows.flatten(0, 1))).backward()
+        found = [each.grad.full_tensor() if wrapper == "fsdp2" else each.grad for each in encoder.parameters()]
+        torch.testing.assert_close(found, [each.grad for each in alone.parameters()], rtol=0, atol=1e-14)
+
+    pool.run(train)

@@ -1,13 +1,14 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import samegrad
 from pipeline_steps import llama_training, mlp_pipeline, mlp_step
@@ -19,7 +20,7 @@ from samegrad.plots.schedule import bubble, logical_time, plot_schedule
 from samegrad.workloads import mlp
 from samegrad.workloads.llama import tiny_llama
 from samegrad.workloads.mesh import make_mesh
-from steps import assert_exact, assert_pairs_exact
+from steps import Recomputed, assert_exact, assert_pairs_exact
 from support import assert_next_cell_is_right, error_on_every_rank, shared_pool
 
 
@@ -399,8 +400,12 @@ class AddAuxiliaryLoss(torch.autograd.Function):
 class Gated(torch.nn.Linear):
     """Its term reaches only its own weights, and only in training mode."""
 
+    def __init__(self, *sizes, weight=1.0):
+        super().__init__(*sizes)
+        self.factor = weight
+
     def forward(self, rows):
-        balance = super().forward(rows.detach()).softmax(dim=1).mean(dim=0).square().sum()
+        balance = self.factor * super().forward(rows.detach()).softmax(dim=1).mean(dim=0).square().sum()
         return AddAuxiliaryLoss.apply(rows, balance) if self.training else rows
 
 
@@ -423,6 +428,8 @@ def in_reentrant_checkpoint(inner):
     ("make_layer", "place", "mode", "message"),
     [
         (lambda: Gated(16, 4), 0, "ddp", "adds a term of its own"),
+        (lambda: Gated(16, 4, weight=0.0), 2, "ddp", "adds a term of its own"),  # as at the start of a warm-up
+        (lambda: hooked(lambda rows, gradient: gradient / (gradient.norm() + 1e-8)), 2, "ddp", "normalises"),
         (lambda: in_reentrant_checkpoint(Gated(16, 4)), 4, "fsdp", "adds a term of its own"),
         (lambda: hooked(lambda rows, gradient: gradient + 1e-9 * rows), 3, "fsdp", "adds a term of its own"),
         (lambda: hooked(lambda rows, gradient: gradient - gradient.mean(dim=0)), 1, "ddp", "depends on the other rows"),
@@ -441,6 +448,61 @@ def test_a_backward_that_adds_a_term_or_mixes_rows_is_refused(pool, make_layer, 
         torch.testing.assert_close(pipeline.weights(), dict(model.state_dict()))
 
     pool.run(train)
+
+
+def around(function):
+    layer = Apply(function)
+    layer.inner = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 16))
+    return layer
+
+
+def selectively_checkpointed(layer, rows):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return checkpoint(layer.inner, rows, use_reentrant=False, context_fn=contexts)
+
+
+def slope(layer, rows):
+    return torch.func.grad(lambda each: layer.inner(each).sin().sum())(rows)
+
+
+UNUSUAL_BACKWARDS = {
+    "writes .grad itself": lambda: Recomputed(torch.nn.Linear(16, 16)),
+    "logs a logarithm": lambda: hooked(lambda rows, gradient: math.log(gradient.norm()) and None),
+    "is inside the forward": lambda: around(slope),
+    "recomputes selectively": lambda: around(selectively_checkpointed),
+}
+
+
+@pytest.mark.parametrize(("schedule", "mode"), [("1F1B", "fsdp"), ("InterleavedZeroBubble", "ddp")])
+@pytest.mark.parametrize("name", UNUSUAL_BACKWARDS)
+def test_an_unusual_backward_is_right_from_the_first_step(pool, name, schedule, mode):
+    def train():
+        torch.manual_seed(0)
+        model = mlp.make_mlp(4).insert(3, UNUSUAL_BACKWARDS[name]().double())
+        mesh, (inputs, targets) = make_mesh(samegrad.current_device(), dp=2, pp=2), mlp.make_rows()
+        pipeline = Pipeline(model, mesh, F.mse_loss, microbatches=4, schedule=schedule, data_parallel=mode)
+        pipeline.step(*(each.chunk(2)[mesh["dp"].get_local_rank()] for each in (inputs, targets)))
+        F.mse_loss(model(inputs), targets).backward()
+        expected = {name: each.grad for name, each in model.named_parameters()}
+        torch.testing.assert_close(pipeline.gradients(), expected, rtol=0, atol=1e-13)
+
+    pool.run(train)
+
+
+def test_a_forward_that_calls_backward_is_refused_and_leaves_no_gradient():
+    layer = around(lambda self, rows: self.inner(rows.detach()).sum().backward() or rows)
+    with pytest.raises(ValueError, match=r"calls backward\(\)"):
+        try_layers(torch.nn.Sequential(layer), torch.randn(2, 16))
+    assert all(each.grad is None for each in layer.parameters())
+
+
+def test_a_mask_that_passes_between_layers_outside_their_output_is_refused_only_across_stages():
+    left, rows = {}, torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
+    layers = [Apply(lambda _, rows: left.update(mask=rows > 0) or rows), Apply(lambda _, rows: rows * left["mask"])]
+    layers += [torch.nn.Dropout(), torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Tanh()]
+    LayerTrial(torch.nn.Sequential(*layers), layers, rows.device, False, True, stages=3).check([rows])
+    with pytest.raises(ValueError, match="an earlier stage has left"):
+        LayerTrial(torch.nn.Sequential(*layers), layers, rows.device, False, True, stages=6).check([rows])
 
 
 def test_a_term_added_in_the_backward_is_right_for_a_whole_batch_and_tried_in_each_mode(pool):

@@ -13,7 +13,7 @@ forwards it runs. Only a `verdict`, which is the same on all ranks, may decide t
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
@@ -184,25 +184,53 @@ def remembered(owner: object, *question: Hashable) -> list[bool]:
         return []
 
 
-def gradients_of(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+@contextlib.contextmanager
+def gradients_set_aside(modules: Iterable[nn.Module]) -> Iterator[Callable[[torch.Tensor], None]]:
+    """Inside the block, the modules' gradients start as None. It gives a function that adds another tensor's."""
+    earlier: dict[torch.Tensor, torch.Tensor | None] = {}
+
+    def set_aside(leaf: torch.Tensor | None) -> None:
+        if leaf is not None and leaf not in earlier:
+            earlier[leaf], leaf.grad = leaf.grad, None
+
+    try:
+        for module in modules:
+            of_fsdp = [each for one in torch_internals.fsdp2_parameters(module) for each in (one.shard, one.gathered)]
+            for parameter in (*module.parameters(recurse=False), *of_fsdp):
+                set_aside(parameter)
+        yield set_aside
+    finally:
+        for leaf, gradient in earlier.items():
+            leaf.grad = gradient
+
+
+def gradients_of(
+    outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], modules: Iterable[nn.Module] = ()
+) -> dict[torch.Tensor, torch.Tensor]:
     """What a backward would add to each leaf, without changing any `.grad`.
 
-    FSDP1 does not allow it, and nor does FSDP2 with reentrant checkpoints.
+    Pass the `modules` that have run, since an autograd function may write to a `.grad` itself, as a RevNet's does.
+    FSDP1 does not allow such a backward, and nor does FSDP2 with reentrant checkpoints.
     """
-    gradients: Mapping[torch.Tensor, torch.Tensor | None]
-    with outside_autocast(outputs[0]):
-        if has_reentrant_checkpoint(*outputs):
-            gradients = _gradients_by_backward(outputs, upstream)
+    found: Sequence[torch.Tensor | None]
+    with gradients_set_aside(modules) as set_aside, outside_autocast(outputs[0]):
+        leaves = leaves_of(*outputs)
+        if has_reentrant_checkpoint(*outputs):  # which does not allow `autograd.grad`, and hides some leaves
+            watch_leaves(outputs, set_aside)
+            watch_leaves(outputs, leaves.append)
+            torch.autograd.backward(outputs, upstream)
+            found = [leaf.grad for leaf in leaves]
         else:
-            leaves = leaves_of(*outputs)
-            gradients = dict(zip(leaves, torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)))
-    return {leaf: gradient for leaf, gradient in gradients.items() if gradient is not None}
+            found = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
+    return {leaf: gradient for leaf, gradient in zip(leaves, found) if gradient is not None}
 
 
-def sketch_gradients(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> Sketches:
+def sketch_gradients(
+    outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], modules: Iterable[nn.Module] = ()
+) -> Sketches:
     """Sketches of several backwards add up."""
     with outside_autocast(outputs[0]):
-        return {leaf: _sketch(gradient) for leaf, gradient in gradients_of(outputs, upstream).items()}
+        return {leaf: _sketch(gradient) for leaf, gradient in gradients_of(outputs, upstream, modules).items()}
 
 
 def _sketch(gradient: torch.Tensor) -> torch.Tensor:
@@ -212,25 +240,6 @@ def _sketch(gradient: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(matrix.shape[1:].numel(), generator=generator, device="cpu", dtype=matrix.dtype)
     return matrix.flatten(1) @ noise.to(matrix.device)
-
-
-def _gradients_by_backward(
-    outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]
-) -> Mapping[torch.Tensor, torch.Tensor | None]:
-    """A reentrant checkpoint does not allow `autograd.grad`, so the leaves' gradients are set aside meanwhile."""
-    earlier: dict[torch.Tensor, torch.Tensor | None] = {}
-
-    def set_aside(leaf: torch.Tensor) -> None:
-        if leaf not in earlier:
-            earlier[leaf], leaf.grad = leaf.grad, None
-
-    try:
-        watch_leaves(outputs, set_aside)
-        torch.autograd.backward(outputs, upstream)
-        return {leaf: leaf.grad for leaf in earlier}
-    finally:
-        for leaf, gradient in earlier.items():
-            leaf.grad = gradient
 
 
 class _DtypeRecorder(TorchFunctionMode):

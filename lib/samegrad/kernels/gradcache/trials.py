@@ -235,5 +235,5 @@ def _run(trial: Trial, tower: Tower, with_graph: bool, rows: Batch, after: _Run 
             upstream.append((places.double() + 1).square().sin().view(tensor.shape).to(tensor))
     if communicates(modules) and has_reentrant_checkpoint(*outputs):
         raise NotImplementedError("With reentrant checkpoints, a trial's backward would leave traces.")
-    gradients = sketch_gradients(outputs, upstream) if outputs else {}
+    gradients = sketch_gradients(outputs, upstream, modules) if outputs else {}
     return _Run([tensor.detach() for tensor in tensors], gradients, writes_to(trial.state.changed()))

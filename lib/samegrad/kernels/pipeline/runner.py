@@ -112,7 +112,7 @@ class Pipeline:
         self._tried_loss: list[object] = []  # the form in which it last passed a trial
         self._prepared_for: list[int] | None = None  # each rank's shapes when the core was last prepared
         self._tried_modes: set[tuple[bool, ...]] = set()
-        self._trial_options = None if was_tried else (core.device, own_forward, self._batch_is_split)
+        self._trial_options = None if was_tried else (core.device, own_forward, self._batch_is_split, stages)
         self._first_trial = self._trial_options and LayerTrial(model, list(layers), *self._trial_options)
 
     def parameters(self) -> Iterator[nn.Parameter]:

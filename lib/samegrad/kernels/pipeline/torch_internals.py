@@ -4,12 +4,13 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partialmethod
+from functools import cache, partialmethod
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.utils import checkpoint
 
 from samegrad.kernels._common.groups import Group
 from samegrad.kernels._common.ownership import communicates
@@ -176,7 +177,8 @@ def _can_split_backward(output: Any, received: torch.Tensor) -> bool:
     """Whether torch can compute the gradient of the stage's input apart from those of its weights.
 
     It finds each weight at the place where it joins the way from the input to `output`. So there must be such a way,
-    and each weight must join it only once. A reentrant checkpoint hides its weights altogether.
+    and each weight must join it only once. That node then runs twice, which a custom one may not survive. A checkpoint
+    would be recomputed for each weight, and a reentrant one hides its weights altogether.
     """
     root = output.grad_fn if isinstance(output, torch.Tensor) else output.node  # or the edge that leads to it
     consumers: dict[Any, set[Any]] = defaultdict(set)
@@ -188,8 +190,25 @@ def _can_split_backward(output: Any, received: torch.Tensor) -> bool:
     on_the_way = [node for node in consumers if getattr(node, "variable", None) is received]
     for node in on_the_way:
         on_the_way += consumers.pop(node, ())
-    hides_weights = any(hasattr(node, "run_function") for node in nodes)
-    return bool(on_the_way) and not hides_weights and all(len(each) == 1 for each in consumers.values())
+    joints = {node for each in consumers.values() for node in each}.intersection(on_the_way)
+    if any(map(is_custom, joints)) or any(map(_is_recomputed, nodes)):
+        return False
+    return bool(on_the_way) and all(len(each) == 1 for each in consumers.values())
+
+
+def is_custom(node: Any) -> bool:
+    """Whether this node of a graph belongs to an autograd function that is written in Python, or is compiled."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def _is_recomputed(node: Any) -> bool:
+    hooks = (getattr(getattr(node, name), "unpack_hook", None) for name in _saved_names(node.__class__))
+    return hasattr(node, "run_function") or checkpoint.__name__ in (getattr(each, "__module__", "") for each in hooks)
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_backward_hooks(owner: nn.Module | torch.Tensor) -> bool:

@@ -11,14 +11,27 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samegrad.kernels._common.graph import OF_EVERY_MODULE, has_reentrant_checkpoint, leaves_of, stored_tensors
+from samegrad.kernels._common.graph import (
+    OF_EVERY_MODULE,
+    has_reentrant_checkpoint,
+    leaves_of,
+    nodes_behind,
+    stored_tensors,
+)
 from samegrad.kernels._common.ownership import EXPERT_MARK, Owners, communicates
 from samegrad.kernels._common.torch_internals import BatchNorm, pytree
 from samegrad.kernels._safety.closeness import tolerance_behind
-from samegrad.kernels._safety.trial import Outcome, Trial, gradients_of, mode_of, remembered
-from samegrad.kernels.pipeline.torch_internals import StageModule, has_backward_hooks
+from samegrad.kernels._safety.snapshot import Snapshot
+from samegrad.kernels._safety.trial import Outcome, Trial, gradients_of, gradients_set_aside, mode_of, remembered
+from samegrad.kernels.pipeline.core import split_evenly
+from samegrad.kernels.pipeline.torch_internals import StageModule, has_backward_hooks, is_custom
 
+_TINY = 2.0**-50  # its square still fits in float32
 _BETWEEN = "Its forward or a hook does something between or around them. Move that work into the layers."
+_SIDE_CHANNEL = (
+    "A layer reads something that an earlier stage has left, such as a mask in a global variable, or has state that a "
+    "trial cannot replay. Only one tensor travels between stages, so put all that later layers need into it."
+)
 _MIXES = (
     "A row's output or gradient depends on the other rows of its batch, so microbatches would change the result. Look "
     "for statistics over the batch, a layer that expects the sequence first (batch_first=False), or a random generator "
@@ -95,6 +108,18 @@ class _Result(NamedTuple):
     trained: set[torch.Tensor] | None  # the parameters that a backward would reach, if that can be seen
 
 
+class _Interleaved(nn.ModuleList):
+    """As in a pipeline, each stage goes on to other rows before the next stage gets its output."""
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        others, device = rows.flip(0), rows.device
+        for stage in list(self)[:-1]:
+            rows, state = stage(rows), Snapshot(stage.modules(), [device])
+            others = stage(others)
+            state.restore()
+        return self[-1](rows)
+
+
 class LayerTrial:
     """Runs the model on `device`, wherever its weights are, with the mode and the attributes that it has now.
 
@@ -103,9 +128,16 @@ class LayerTrial:
     """
 
     def __init__(
-        self, model: nn.Module, layers: list[nn.Module], device: torch.device, own_forward: bool, independent_rows: bool
+        self,
+        model: nn.Module,
+        layers: list[nn.Module],
+        device: torch.device,
+        own_forward: bool,
+        independent_rows: bool,
+        stages: int = 1,
     ) -> None:
         self._model, self._chain = model, nn.Sequential(*layers)
+        self._stages = _Interleaved(nn.Sequential(*each) for each in split_evenly(layers, stages))
         self._own_forward, self._independent_rows, self._device = own_forward, independent_rows, device
         self._attributes = {
             module: {name: copy.copy(each) if name in OF_EVERY_MODULE else each for name, each in vars(module).items()}
@@ -129,7 +161,8 @@ class LayerTrial:
                 vars(module)[name] = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
 
     def _judge(self, samples: Sequence[torch.Tensor], together: bool) -> None:
-        for rows in samples:
+        # Last, activations are kept, for a forward that takes a derivative itself.
+        for rows, self._keeps_activations in [*((each, False) for each in samples), (samples[0], True)]:
             with Trial(self._attributes, [self._device]) as trial:
                 trial.wake_weights()
                 self._try(trial, rows.to(self._device))
@@ -150,6 +183,8 @@ class LayerTrial:
             trial.expect_close(chained.output, own.output, trial.tolerance.same_shapes, other % "give another output")
             if None not in (own.trained, chained.trained) and own.trained != chained.trained:
                 trial.report(Outcome.DIFFERENT, other % "train other parameters")
+        if len(self._stages) > 1 and (interleaved := trial.run(self._run, self._stages, rows)) and chained:
+            trial.expect_close(interleaved.output, chained.output, trial.tolerance.same_shapes, _SIDE_CHANNEL)
         # Random numbers are the same only for the same shape. Then each row runs among copies of itself.
         copies = len(rows) if trial.is_random or len(rows) > 2 else 1
         for index in (0, len(rows) - 1) if self._independent_rows else ():
@@ -166,12 +201,16 @@ class LayerTrial:
             rows = rows.to(min(dtypes, key=str))  # as autocast or FSDP2's mixed precision would
         elsewhere = [each for each in (*parameters, *module.buffers()) if each.device != self._device]
         self.graphs.add(keep_nothing := lambda _: None)
+        forgetting = torch.autograd.graph.saved_tensors_hooks(keep_nothing, lambda nothing: nothing)
         with (
-            torch.enable_grad(),  # the graph shows which parameters it reaches, but keeps none of its activations
-            torch.autograd.graph.saved_tensors_hooks(keep_nothing, lambda nothing: nothing),
+            torch.enable_grad(),  # the graph shows which parameters it reaches, and needs no activations for that
+            contextlib.nullcontext() if self._keeps_activations else forgetting,
             _MovedOnUse(elsewhere, self._device) if elsewhere else contextlib.nullcontext(),
+            gradients_set_aside(module.modules()),
         ):
             result = module(rows.clone())
+            if any(each.grad is not None for each in parameters):
+                raise RuntimeError("a forward calls backward(), which would run for each microbatch")
         tensors = [each for each in pytree.tree_leaves(getattr(result, "logits", result)) if torch.is_tensor(each)]
         if not tensors:
             raise TypeError(f"it gives a {type(result).__name__}, and no tensor")
@@ -182,29 +221,43 @@ class LayerTrial:
 def try_backward(stage: StageModule, hidden: torch.Tensor, rows: int) -> torch.Tensor:
     """The stage's output for a microbatch of `rows` rows, or a ValueError if its backward does more than pass on.
 
-    It holds the activations of one microbatch in one stage, as the step itself will.
+    It holds the activations of one microbatch in one stage, as the step itself will. Hooks see its made-up gradients,
+    so those that must run are of a usual size or tiny, but not zero.
     """
     if hidden.requires_grad:  # a later stage's made-up zeros could hide a term, and FSDP2 must not see this backward
         hidden = torch.rand_like(hidden).requires_grad_()
-    output = stage.run(hidden)
-    if not output.requires_grad:
+    modules = list(nn.ModuleList(stage).modules())
+    start = Snapshot(modules, [hidden.device])
+
+    def largest_gradient(output: torch.Tensor, size: float) -> float:
+        """As a multiple of the upstream gradient's `size`. The scalars show a term even while its weight is zero."""
+        found: list[torch.Tensor] = []
+        for node in filter(is_custom, nodes_behind([output])):
+            node.register_hook(lambda sent, _: found.extend(each for each in sent if getattr(each, "ndim", 1) == 0))
+        found += gradients_of([output], [torch.randn_like(output) * size], modules).values()
+        peaks = [float(each.to_dense().abs().nan_to_num(0, 0).max()) for each in found if each.numel()]
+        return max(peaks, default=0) / size
+
+    if not (output := stage.run(hidden)).requires_grad:
         return output
-    upstream = torch.zeros_like(output)
-    if any(each.to_dense().nan_to_num(0, 0, 0).any() for each in gradients_of([output], [upstream]).values()):
+    usual = largest_gradient(output, 1 / max(output.numel(), 1))
+    start.restore()
+    if largest_gradient(stage.run(hidden), _TINY) > 1000 * usual:  # a true backward is linear, so these are equal
         raise ValueError(
-            "A layer adds a term of its own in its backward, as DeepSeek's AddAuxiliaryLoss does. It would be added "
-            "for each microbatch, and not weighted like the loss. Turn it off, or let the layers pass the term on as a "
-            "part of their output."
+            "A layer adds a term of its own in its backward, as DeepSeek's AddAuxiliaryLoss does, or normalises the "
+            "gradient. That would happen for each microbatch, and not be weighted like the loss. Turn it off, or let "
+            "the layers pass the term on as a part of their output."
         )
     has_rows_first = all(each.shape[:1] == (rows,) and each.shape[1:2] != (rows,) for each in (hidden, output))
-    if has_rows_first and rows > 1 and not communicates(nn.ModuleList(stage).modules()):
-        upstream[: rows // 2].uniform_()  # the other rows must get no gradient, beyond rounding
-        with contextlib.suppress(RuntimeError):  # a stage need not be differentiable in its input
-            leaf = hidden.detach().requires_grad_()
-            gradient = gradients_of([again := stage.run(leaf)], [upstream]).get(leaf)
-            allowed = tolerance_behind([again]).same_shapes
-            if gradient is not None and gradient[rows // 2 :].norm() > allowed * gradient.norm():
-                raise ValueError(_MIXES)
+    if has_rows_first and rows > 1 and not communicates(modules):
+        upstream, leaked = torch.rand_like(output) / max(output.numel(), 1) ** 0.5, False
+        upstream[rows // 2 :] = 0  # these rows must get no gradient, beyond rounding
+        with contextlib.suppress(Exception):  # a stage need not be differentiable in its input, nor a hook take zeros
+            again = stage.run(leaf := hidden.detach().requires_grad_())
+            gradient = gradients_of([again], [upstream], modules)[leaf].double()
+            leaked = gradient[rows // 2 :].norm() > tolerance_behind([again]).same_shapes * gradient.norm()
+        if leaked:
+            raise ValueError(_MIXES)
     return output
 
 
