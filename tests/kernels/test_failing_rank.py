@@ -1,7 +1,9 @@
 """One rank raises inside a forward or a backward that is a series of collectives. There is no guard to help."""
 
+import contextlib
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import kernel_matrix as matrix
+import samegrad
 from samegrad.kernels import contrastive_loss, gradcache_step, sft_step
+from samegrad.kernels.data_parallel.step import ReplicatedStep
+from samegrad.kernels.sequence import ring, ulysses
 from samegrad.workloads.llama import tiny_llama
+from samegrad.workloads.mesh import make_mesh
 from samegrad.workloads.sft import make_sft_batch, padded_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240), pytest.mark.parametrize("size", [4])]
@@ -93,6 +99,35 @@ def test_gradcache(sized_pool, wrapper):
     run_without_guard(sized_pool, train, [0, 1], True)
 
 
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1_orig_params"])
+@pytest.mark.parametrize("earlier", [[False], [True, False]])
+def test_fsdp1_keeps_the_gradients_that_it_has_not_reduced_yet(sized_pool, wrapper, earlier):
+    def train():
+        torch.manual_seed(0)
+        layers, rows = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).double(), torch.randn(16, 4).double()
+        plain, trap = copy.deepcopy(layers), Trap(layers[1])
+        plain(rows).square().mean().backward()
+        layers[2] = matrix.wrap(layers[2], wrapper)
+        model = matrix.wrap(layers, wrapper)
+
+        def step():
+            gradcache_step(model, [rows.chunk(4)[dist.get_rank()]], lambda q: q.square().mean(), 2)
+
+        for reduces in earlier:
+            with contextlib.nullcontext() if reduces else model.no_sync():
+                step()
+        for calls in range(6):  # two chunks, each with two forwards and a backward
+            trap.set([1], calls)
+            with pytest.raises((torch.OutOfMemoryError, ValueError), match="no memory left"):
+                step()
+        step()
+        expected = {name: (len(earlier) + 1) * each for name, each in matrix.whole_gradients(plain).items()}
+        torch.testing.assert_close(matrix.whole_gradients(model), expected, rtol=1e-9, atol=1e-12)
+
+    sized_pool.guard = False
+    sized_pool.run(train)
+
+
 @pytest.mark.parametrize(
     ("wrapper", "sp", "attention", "ranks"),
     [
@@ -160,3 +195,59 @@ def test_an_output_of_another_shape_on_one_rank_is_refused_on_all(sized_pool, od
 
     sized_pool.guard = False
     sized_pool.run(train)
+
+
+def test_a_subgroup_may_log_on_its_own_and_other_collectives_of_a_hook_are_joined(sized_pool):
+    def train():
+        def log(*_):
+            dist.barrier()
+            dist.broadcast(torch.ones(3), src=3)
+            if dist.get_rank() >= 1:  # for rank 1, which is no member, that does nothing
+                dist.all_reduce(torch.ones(2), group=subgroup)
+
+        torch.manual_seed(0)
+        layers, rows = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).double(), torch.randn(16, 4).double()
+        plain, trap, subgroup = copy.deepcopy(layers), Trap(layers[0]), dist.new_group([2, 3])
+        plain(rows).square().mean().backward()
+        layers[1].register_forward_hook(log)
+        model = matrix.wrap(layers, "fsdp2", inner=list(layers))
+
+        def step():
+            gradcache_step(model, [rows.chunk(4)[dist.get_rank()]], lambda q: q.square().mean(), 2)
+
+        return assert_fails_everywhere_at_any_call(model, trap, step, matrix.whole_gradients(plain), [1], 0)
+
+    run_without_guard(sized_pool, train)
+
+
+@pytest.mark.parametrize("attention", ["ulysses", "ring"])
+def test_sequence_groups_may_differ_in_size_and_fail_inside_attention(sized_pool, attention):
+    def train():
+        model, plain, replica = tiny_llama(), tiny_llama(), dist.get_rank() // 3
+        group = [dist.new_group(ranks) for ranks in ([0, 1, 2], [3])][replica]
+        batches = [make_sft_batch([8, 4], seed) for seed in range(2)]
+        padded_step(plain, batches)
+        sft_step(model, [batches[replica]], group, attention=attention)
+        owner, name = (ring._Ring, "attend") if attention == "ring" else (ulysses, "packed_attention")
+        failing = mock.patch.object(owner, name, side_effect=torch.OutOfMemoryError("This rank has no memory left."))
+        with failing if dist.get_rank() == 1 else contextlib.nullcontext(), pytest.raises(torch.OutOfMemoryError):
+            sft_step(model, [batches[replica]], group, attention=attention)
+        sft_step(model, [batches[replica]], group, attention=attention)
+        expected = {name: 2 * each for name, each in matrix.whole_gradients(plain).items()}
+        torch.testing.assert_close(matrix.whole_gradients(model), expected, rtol=1e-9, atol=1e-12)
+
+    sized_pool.guard = False
+    sized_pool.run(train)
+
+
+def test_under_tensor_parallelism_and_fsdp_the_failed_rank_does_not_wait_for_a_verdict(sized_pool):
+    def fail():
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        mesh = make_mesh(samegrad.current_device(), dp=2, tp=2)
+        layer = fully_shard(parallelize_module(nn.Linear(4, 4), mesh["tp"], ColwiseParallel()), mesh=mesh["dp"])
+        with pytest.raises(KeyError), ReplicatedStep(mesh.get_group("dp"), [layer]) as step, step.deferring_errors():
+            raise KeyError
+
+    sized_pool.run(fail)

@@ -15,9 +15,9 @@ def groups_of(state: Any) -> list[Any]:
 
 
 def prepare_reset(modules: Iterable[nn.Module], copy: bool = False) -> Callable[[], None]:
-    """A function that makes these modules' FSDP units idle, and gives FSDP2's the gradients that they have now.
+    """A function that makes these modules' FSDP units idle, and gives them back the gradients that they have now.
 
-    That includes gradients which have not been reduced yet. Pass `copy` if a backward may add to them meanwhile.
+    For FSDP1, that is only those which have not been reduced yet. Pass `copy` if a backward may add to them meanwhile.
     """
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return lambda: None
@@ -25,6 +25,8 @@ def prepare_reset(modules: Iterable[nn.Module], copy: bool = False) -> Callable[
     states = [unit._get_fsdp_state() for unit in units if isinstance(unit, fsdp.FSDPModule)]
     saved = {(id(owner), name): getattr(owner, name, None) for owner, name in _places_of_gradients(states)}
     saved = {place: each.clone() if copy else each for place, each in saved.items() if each is not None}
+    handles = [unit._handle for unit in units if not isinstance(unit, fsdp.FSDPModule) and unit._handle is not None]
+    restorers = [_prepare_unreduced(each, copy) for each in handles if _has_unreduced(each)]
 
     def reset() -> None:
         for unit in units:
@@ -34,6 +36,8 @@ def prepare_reset(modules: Iterable[nn.Module], copy: bool = False) -> Callable[
                 _reset_fsdp1(unit)
         for owner, name in _places_of_gradients(states):
             setattr(owner, name, saved.get((id(owner), name)))
+        for restore in restorers:
+            restore()
 
     return torch.no_grad()(reset)
 
@@ -49,9 +53,38 @@ def _places_of_gradients(states: list[Any]) -> Iterator[tuple[Any, str]]:
                 yield parameter, "unsharded_accumulated_grad"
 
 
+def _has_unreduced(handle: Any) -> bool:
+    """Whether an FSDP1 unit holds a gradient of the whole parameter's size, as it does after `no_sync()`."""
+    flat = handle.flat_param
+    return flat.grad is not None and hasattr(flat, "_local_shard") and flat.grad.numel() > flat._local_shard.numel()
+
+
+def _prepare_unreduced(handle: Any, copy: bool) -> Callable[[], None]:
+    flat = handle.flat_param
+    found = flat.grad, getattr(flat, "_saved_grad_shard", None)  # the second is from steps that did reduce
+    whole, shard = (each.clone() if copy and each is not None else each for each in found)
+
+    def restore() -> None:
+        flat.grad = torch.empty_like(flat)
+        flat.grad.data = whole  # an assignment to .grad would check the size
+        vars(flat).pop("_saved_grad_shard", None)
+        if shard is not None:
+            flat._saved_grad_shard = shard
+        if handle._use_orig_params:
+            handle._use_unsharded_grad_views()
+
+    return restore
+
+
 def _reset_fsdp1(root: Any) -> None:
     from torch.distributed.fsdp._runtime_utils import _post_backward_final_callback
 
+    for handle in root._all_handles:  # torch expects every gradient to have been reduced by now
+        flat = handle.flat_param
+        if _has_unreduced(handle):
+            flat.grad = None
+        if not hasattr(flat, "_saved_grad_shard"):
+            flat._post_backward_called = False
     _post_backward_final_callback(root, root)
     for handle in root._all_handles:  # after a finished forward, the root would not gather its weights again
         handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)

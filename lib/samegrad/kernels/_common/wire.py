@@ -12,6 +12,7 @@ import io
 import pickle
 import pkgutil
 import threading
+import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,12 +21,13 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from samegrad.kernels._common.groups import Group, device_of, size_of
+from samegrad.kernels._common.groups import Group, device_of, ranks_of, size_of
 from samegrad.kernels._common.torch_internals import group_named, is_in_backward, pytree, uncompiled
 
 _FRAME, _HEADER = 512, 8  # bytes; the header has a record's length, or 0 for an announcement
 _COLLECTIVES = "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all_single reduce_scatter"
-_COLLECTIVES += " reduce_scatter_single reduce_scatter_tensor"
+_COLLECTIVES += " barrier broadcast reduce reduce_scatter_single reduce_scatter_tensor"
+_WRAPPERS = ("torch.distributed.fsdp.", "torch.nn.modules.")  # FSDP and SyncBatchNorm, whose subgroups all keep in step
 _listening: dict[Group, list[Any]] = {}  # the groups that hear announcements, outermost first, with those under way
 
 
@@ -61,9 +63,10 @@ def _start_gather(own: bytes, length: int, group: Group, async_op: bool) -> tupl
 
 @contextlib.contextmanager
 def announcing(group: Group) -> Iterator[None]:
-    """All ranks of the group must make equally many collectives inside the block, and then go to a verdict.
+    """All ranks of the group must go to a verdict after the block.
 
-    Inside another such block, `group` must be a part of that one's. Its own collectives are announced to it alone.
+    Only collectives that all of them are sure to make are announced, and so not a script's own on a subgroup. Inside
+    another such block, `group` must be a part of that one's. Its own collectives are announced to it alone.
     """
     with contextlib.ExitStack() as stack:
         if size_of(group) > 1 and (group := group or dist.group.WORLD) not in _listening:
@@ -78,13 +81,26 @@ def announcing(group: Group) -> Iterator[None]:
 @functools.lru_cache  # compiled code would be compiled again for another function
 def _announced(name: str, original: Callable[..., Any], thread: threading.Thread) -> Callable[..., Any]:
     def collective(*args: Any, **kwargs: Any) -> Any:
-        if _listening and (threading.current_thread() is thread or is_in_backward()):  # another may save a checkpoint
-            group = next(filter(_is_group, (*args, *kwargs.values())), dist.group.WORLD)
+        values = (*args, *kwargs.values())
+        is_member = dist.GroupMember.NON_GROUP_MEMBER not in (each for each in values if isinstance(each, int))
+        is_ours = threading.current_thread() is thread or is_in_backward()  # another thread may save a checkpoint
+        if _listening and is_member and is_ours:
+            group = next(filter(_is_group, values), dist.group.WORLD)
             listener = group if group in _listening else next(iter(_listening))
-            announce(listener, f"torch.distributed:{name}", args, kwargs)
+            if group is listener or _is_called_by_wrapper() or set(ranks_of(listener)) <= set(ranks_of(group)):
+                announce(listener, f"torch.distributed:{name}", args, kwargs)
         return original(*args, **kwargs)
 
     return uncompiled(collective)
+
+
+def _is_called_by_wrapper() -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return next(each for each in callers if not each.startswith((__package__, "torch._"))).startswith(_WRAPPERS)
+
+
+def is_listening(group: Group) -> bool:
+    return (group or dist.group.WORLD) in _listening
 
 
 def announce(group: Group, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -38,8 +38,10 @@ class Transaction:
                 reset()
             self.state.restore()
             for tensor, saved in self._gradients.items():
-                fits = saved is not None and not saved.is_sparse and getattr(tensor.grad, "shape", None) == saved.shape
-                tensor.grad = tensor.grad.copy_(saved) if fits else saved  # it may be a view of a wrapper's buffer
+                if saved is not None and not saved.is_sparse and getattr(tensor.grad, "shape", None) == saved.shape:
+                    tensor.grad.copy_(saved)  # it may be a view of a wrapper's buffer
+                else:
+                    tensor.grad = saved
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         """Take charge of more modules, before they run."""

@@ -5,6 +5,7 @@ import gc
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samegrad.kernels._common import torch_internals
 from samegrad.kernels._common.exchange import Verdict, digest, exchange, one_verdict
-from samegrad.kernels._common.groups import Group, size_of
+from samegrad.kernels._common.groups import Group, is_sharded, ranks_of, size_of
 from samegrad.kernels._common.ownership import Owners, communicates, fingerprints
 from samegrad.kernels._common.wire import announcing
 from samegrad.kernels._safety.transaction import Transaction
@@ -82,11 +83,17 @@ class ReplicatedStep(Transaction):
         try:
             yield
         except Exception as error:
-            if size_of(self.group) == 1:
+            if size_of(self.group) == 1 or (self.has_collectives and self._reaches_beyond_group()):
                 raise
             # The others may be in a collective of the user's own, and the verdict that meets it may end this process.
             logging.getLogger(__name__).warning("This rank's step has failed with %r. It will tell the others.", error)
             self._error = self._error or error
+
+    def _reaches_beyond_group(self) -> bool:
+        """Under tensor parallelism, ranks outside the group wait for this one, and would keep all from a verdict."""
+        parameters: list[Any] = [each for module in self.modules for each in module.parameters(recurse=False)]
+        meshes = {each.device_mesh for each in parameters if is_sharded(each)}
+        return not all(set(mesh.mesh.flatten().tolist()) <= set(ranks_of(self.group)) for mesh in meshes)
 
     @contextlib.contextmanager
     def verdict(self) -> Iterator[Verdict]:

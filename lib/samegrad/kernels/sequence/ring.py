@@ -1,9 +1,10 @@
 """Ring attention: each rank keeps its queries, while the keys and values travel from rank to rank."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from samegrad.kernels._common.autocast import as_autocast_would, outside_autocast
 from samegrad.kernels._common.groups import Group, rank_in, size_of
 from samegrad.kernels._common.torch_internals import uncompiled
-from samegrad.kernels._common.wire import announce
+from samegrad.kernels._common.wire import announce, is_listening
 from samegrad.kernels.sequence.attention import HEADS, TOKENS, Inputs, agrees, check_call, repeat_heads
 from samegrad.kernels.sequence.blockwise import RingLayout
 from samegrad.kernels.sequence.torch_internals import FUSED, precise
@@ -114,6 +115,7 @@ class _Ring:
     group: Group
     scale: float
     fused: Any  # one of torch's fused kernels, or None
+    under_way: dict[torch.Tensor, tuple[list[Any], torch.Tensor]] = field(default_factory=dict)  # by what will arrive
 
     def lanes(self, key: torch.Tensor, value: torch.Tensor, *own: torch.Tensor) -> tuple[Tensors, list[Tensors]]:
         """For each group of heads, its pair and its views of `own`."""
@@ -127,15 +129,24 @@ class _Ring:
     def start_passing(self, tensor: torch.Tensor, owner: int) -> Callable[[], torch.Tensor]:
         """Returns a function that waits for what the previous rank passes, which belongs to the rank before `owner`."""
         incoming = tensor.new_empty(*tensor.shape[:TOKENS], self.layout.shard_sizes[owner - 1], tensor.shape[-1])
-        requests, kept_alive = pass_on(tensor, incoming, self.group), [tensor]
+        self.under_way[incoming] = pass_on(tensor, incoming, self.group), tensor
+        return functools.partial(self._wait, incoming)
 
-        def wait() -> torch.Tensor:
-            for request in requests:
-                request.wait()
-            kept_alive.clear()
-            return incoming
+    def _wait(self, incoming: torch.Tensor) -> torch.Tensor:
+        requests, _ = self.under_way.pop(incoming)
+        for request in requests:
+            request.wait()
+        return incoming
 
-        return wait
+    @contextlib.contextmanager
+    def finishing_transfers(self) -> Iterator[None]:
+        """Where a rank that has failed keeps in step, it must not drop the transfers that it has begun."""
+        try:
+            yield
+        except Exception:
+            for incoming in list(self.under_way) if is_listening(self.group) else ():
+                self._wait(incoming)
+            raise
 
     def visitors(self, own: Tensors) -> Iterator[tuple[int, int, torch.Tensor]]:
         """Each lane's pair of each owner, this rank's first. The next one travels while the caller works."""
@@ -181,7 +192,7 @@ class _RingAttention(torch.autograd.Function):
         output = precise(query.new_zeros((*query.shape[:-1], value.shape[-1])))
         log_sum = output.new_full(query.shape[:-1], -torch.inf)
         pairs, own = ring.lanes(key, value, query, output, log_sum)
-        with outside_autocast(query):
+        with outside_autocast(query), ring.finishing_transfers():
             for lane, owner, pair in ring.visitors(pairs):
                 ring.attend(owner, pair, own[lane])
         ctx.ring = ring
@@ -195,7 +206,7 @@ class _RingAttention(torch.autograd.Function):
         ring, grad_query, own_grads = ctx.ring, output.new_zeros(query.shape), []
         pairs, own = ring.lanes(key, value, query, output, log_sum, grad_output.contiguous(), grad_query)
         sums: dict[int, Callable[[], torch.Tensor]] = {}  # of the gradients that earlier ranks found for the visitors
-        with outside_autocast(query):
+        with outside_autocast(query), ring.finishing_transfers():
             for lane, owner, pair in ring.visitors(pairs):
                 if owner != ring.rank:
                     grad_pair = ring.differentiate(owner, pair, own[lane])

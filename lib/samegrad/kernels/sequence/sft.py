@@ -99,11 +99,12 @@ def sft_step(
         call.alike(len(streams), "Every rank needs the same number of microbatches.")
         call.alike(contents, "The ranks of one sp_group must pass the same microbatches.", among=ranks_of(sp_group))
         targets = call.share(sum(int((shard.targets != IGNORE).sum()) for shard in shards))
+        sp_sizes = call.share(size_of(sp_group))
         expect_ready(call, model, owners, streams, with_loss=True)
 
     weight, losses = size_of(None) / max(sum(targets), 1), []  # the average will divide by the number of ranks
     with ReplicatedStep(None, model.modules(), [device]) as step:
-        step.has_collectives |= size_of(sp_group) > 1
+        step.has_collectives |= max(sp_sizes) > 1
         step.average = Average(replicated, None)
         # DDP is kept from reducing, because it would wait in vain for a parameter that the last microbatch does not
         # use. With a static graph its first backward ignores no_sync, so then it is passed by.
