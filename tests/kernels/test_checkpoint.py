@@ -151,7 +151,7 @@ def test_a_checkpoint_of_release_0_1_loads_whole(pool, kind):
     assert_exact([resume_released(RELEASED / kind), *pool.run(resume_released, RELEASED / kind)], expected)
 
 
-def second_layout_run(kind, schedule=None, folder=None, **options):
+def second_layout_run(kind, schedule=None, folder=None, passes_pipeline=False, **options):
     """The run that checkpoints_0.2/write.py saved after two steps, to the end of its fourth."""
     model = nn.Sequential(*(nn.Linear(3, 3, bias=False, dtype=torch.float64) for _ in range(4)))
     nn.utils.vector_to_parameters(
@@ -170,7 +170,8 @@ def second_layout_run(kind, schedule=None, folder=None, **options):
         groups, lr=0.05, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.2
     )
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    start = kernels.load_checkpoint(folder, model, optimizer, scheduler=scheduler, **options) if folder else 0
+    given = pipeline if passes_pipeline else model
+    start = kernels.load_checkpoint(folder, given, optimizer, scheduler=scheduler, **options) if folder else 0
     for step in range(start, 4):
         inputs, targets = (torch.arange(12, dtype=torch.float64) + step).cos().view(2, 2, 3)
         optimizer.zero_grad()
@@ -186,7 +187,9 @@ def second_layout_run(kind, schedule=None, folder=None, **options):
 def test_a_checkpoint_of_the_second_layout_loads_whole_and_never_swaps_layers(sized_pool, kind):
     folder, expected = SECOND_LAYOUT / kind, second_layout_run("plain")
     assert_exact(sized_pool.run(second_layout_run, kind, "Interleaved1F1B", folder), expected)
+    assert_exact(sized_pool.run(second_layout_run, kind, "Interleaved1F1B", folder, True), expected)
     if "pipeline" in kind:
+        error_on_every_rank(sized_pool, lambda: second_layout_run(kind, "ZBV", folder, True), "by position")
         for schedule in ("ZBV", "1F1B"):
             error_on_every_rank(sized_pool, lambda s=schedule: second_layout_run(kind, s, folder), "by position")
         swapped = sized_pool.run(second_layout_run, kind, "ZBV", folder, same_schedule=True)[0]

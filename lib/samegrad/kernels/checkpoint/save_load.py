@@ -105,6 +105,8 @@ def load_checkpoint(
             trained = Trained(model, optimizer, by_stage_names=False)
             by_position.source.release_weights()
         weights, step = trained.take(stored), stored.take(stored.find("step"))
+        if by_position and not isinstance(model, torch.nn.Module) and "model" in stored.tree:
+            weights["model"] = stored.take(stored.tree["model"])  # the untrained model that the stages were made from
     with one_verdict(group):
         restore_optimizer = optimizers.take(trained, stored)
     if lost := set.intersection(*exchange(stored.unplaced, group)):
