@@ -469,3 +469,13 @@ def test_a_trial_leaves_nothing_in_gradients_that_a_backward_writes_itself(pool,
         torch.testing.assert_close(found, [each.grad for each in alone.parameters()], rtol=0, atol=1e-14)
 
     pool.run(train)
+
+
+def test_a_step_that_fails_takes_back_what_a_backward_has_written_itself():
+    encoder, calls = nn.Sequential(nn.Linear(4, 6), Recomputed(nn.Linear(6, 6))).double(), itertools.count(1)
+    gradcache_step(encoder, [numbers(6, 4)], mean_loss, chunk_size=2)
+    before = [each.grad.clone() for each in encoder.parameters()]
+    encoder[0].weight.register_hook(lambda gradient: gradient * (1 // (2 - next(calls))))  # the second chunk's fails
+    with pytest.raises(ZeroDivisionError):
+        gradcache_step(encoder, [numbers(6, 4)], mean_loss, chunk_size=2)
+    torch.testing.assert_close([each.grad for each in encoder.parameters()], before, rtol=0, atol=0)

@@ -47,9 +47,11 @@ class Transaction:
         """Take charge of more modules, before they run."""
         self.state.add(modules := list(modules))
         self._resets.append(prepare_reset(modules, copy=True))
-        for unit in filter(None, map(torch_internals.fsdp1_unit, modules)):
-            for shard in unit.tensors:
-                self._save_gradient(shard)  # no graph reaches it, but FSDP1 writes its gradient
+        for module in modules:  # FSDP1 writes gradients that no graph shows, and so may an autograd function
+            unit = torch_internals.fsdp1_unit(module)
+            own = () if torch_internals.is_managed_by_fsdp(module) else module.parameters(recurse=False)
+            for tensor in unit.tensors if unit else (each for each in own if each.is_leaf):
+                self._save_gradient(tensor)
 
     def watch(self, outputs: Iterable[torch.Tensor], ignoring: Iterable[torch.Tensor] = ()) -> Container[torch.Tensor]:
         """Call it before each backward from `outputs`. It returns that backward's leaves, and saves their gradients."""
