@@ -6,6 +6,7 @@ joins these threads only if nothing else holds the group, and a `DeviceMesh` doe
 """
 
 import contextlib
+import threading
 import time
 from pathlib import Path
 
@@ -21,6 +22,9 @@ def wait_for_gloo_threads() -> None:
 
 
 def _is_busy(stat: Path) -> bool:
+    """torch 2.10 does not name gloo's threads, so they have the process's name. Python's own threads do not count."""
     with contextlib.suppress(OSError):  # the thread has ended
-        return b"(pt_gloo_runloop) R" in stat.read_bytes()
+        names = b"pt_gloo_runloop", Path("/proc/self/comm").read_bytes().rstrip(b"\n")
+        pythons = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}  # stale after a fork
+        return int(stat.parent.name) not in pythons and any(b"(%b) R" % name in stat.read_bytes() for name in names)
     return False
