@@ -18,6 +18,7 @@ NAMES = (
     "zero",
     "guard",
     "sft",
+    "fsdp",
     "pipeline",
     "overlap",
     "waits",
