@@ -45,8 +45,8 @@ def test_strict_nbval_fails_when_a_kernels_scaling_is_broken(tmp_path):
     """The lesson's cell only prints this comparison, so it is nbval that has to notice."""
     shutil.copytree(ROOT / "lib", tmp_path / "lib")
     kernel = tmp_path / "lib" / "samegrad" / "kernels" / "contrastive" / "loss.py"
-    assert "total * len(counts) / sum(counts)" in kernel.read_text()
-    kernel.write_text(kernel.read_text().replace("total * len(counts) / sum(counts)", "total / sum(counts)"))
+    assert " * len(counts) / sum(counts)" in kernel.read_text()
+    kernel.write_text(kernel.read_text().replace(" * len(counts) / sum(counts)", " / sum(counts)"))
     command = [
         sys.executable,
         "-m",
