@@ -202,13 +202,13 @@ class LayerTrial:
         elsewhere = [each for each in (*parameters, *module.buffers()) if each.device != self._device]
         self.graphs.add(keep_nothing := lambda _: None)
         forgetting = torch.autograd.graph.saved_tensors_hooks(keep_nothing, lambda nothing: nothing)
-        with (
-            torch.enable_grad(),  # the graph shows which parameters it reaches, and needs no activations for that
-            contextlib.nullcontext() if self._keeps_activations else forgetting,
-            _MovedOnUse(elsewhere, self._device) if elsewhere else contextlib.nullcontext(),
-            gradients_set_aside(module.modules()),
-        ):
-            result = module(rows.clone())
+        with gradients_set_aside(module.modules()):  # outside `_MovedOnUse`, which would show it copies
+            with (
+                torch.enable_grad(),  # the graph shows which parameters it reaches, and needs no activations for that
+                contextlib.nullcontext() if self._keeps_activations else forgetting,
+                _MovedOnUse(elsewhere, self._device) if elsewhere else contextlib.nullcontext(),
+            ):
+                result = module(rows.clone())
             if any(each.grad is not None for each in parameters):
                 raise RuntimeError("a forward calls backward(), which would run for each microbatch")
         tensors = [each for each in pytree.tree_leaves(getattr(result, "logits", result)) if torch.is_tensor(each)]
