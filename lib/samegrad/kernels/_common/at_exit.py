@@ -6,6 +6,7 @@ joins these threads only if nothing else holds the group, and a `DeviceMesh` doe
 """
 
 import contextlib
+import os
 import threading
 import time
 from pathlib import Path
@@ -18,13 +19,16 @@ def wait_for_gloo_threads() -> None:
     deadline, quiet_rounds = time.monotonic() + _PATIENCE, 0
     while quiet_rounds < 2 and time.monotonic() < deadline:
         time.sleep(0.001)
-        quiet_rounds = 0 if any(map(_is_busy, Path("/proc/self/task").glob("*/stat"))) else quiet_rounds + 1
+        quiet_rounds = 0 if _is_any_busy() else quiet_rounds + 1
 
 
-def _is_busy(stat: Path) -> bool:
+def _is_any_busy() -> bool:
     """torch 2.10 does not name gloo's threads, so they have the process's name. Python's own threads do not count."""
-    with contextlib.suppress(OSError):  # the thread has ended
-        names = b"pt_gloo_runloop", Path("/proc/self/comm").read_bytes().rstrip(b"\n")
-        pythons = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}  # stale after a fork
-        return int(stat.parent.name) not in pythons and any(b"(%b) R" % name in stat.read_bytes() for name in names)
-    return False
+    pythons = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}  # stale after a fork
+    stats = {}
+    for file in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            stats[int(file.parent.name)] = file.read_bytes()
+    own_name = stats.get(os.getpid(), b"").partition(b"(")[2].rpartition(b")")[0]
+    marks = b"(pt_gloo_runloop) R", b"(%b) R" % own_name
+    return any(mark in stat for thread, stat in stats.items() if thread not in pythons for mark in marks)

@@ -214,13 +214,18 @@ def gradients_of(
     """
     found: Sequence[torch.Tensor | None]
     with gradients_set_aside(modules) as set_aside, outside_autocast(outputs[0]):
-        leaves = leaves_of(*outputs)
         if has_reentrant_checkpoint(*outputs):  # which does not allow `autograd.grad`, and hides some leaves
-            watch_leaves(outputs, set_aside)
-            watch_leaves(outputs, leaves.append)
+            leaves: list[torch.Tensor] = []
+
+            def note(leaf: torch.Tensor) -> None:
+                set_aside(leaf)
+                leaves.append(leaf)
+
+            watch_leaves(outputs, note)
             torch.autograd.backward(outputs, upstream)
             found = [leaf.grad for leaf in leaves]
         else:
+            leaves = leaves_of(*outputs)
             found = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
     return {leaf: gradient for leaf, gradient in zip(leaves, found) if gradient is not None}
 

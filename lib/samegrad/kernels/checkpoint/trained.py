@@ -86,11 +86,10 @@ class Trained:
         if self.has_fsdp1:
             set_model_state_dict(self.module, state["model"])
         else:  # that function misses the second name of a module inside a wrapper
-            values = self.module.state_dict()
-            for key in list(values):
-                values[key] = state["model"].get(name := plain_key(self.module, key))
-                if name not in self._unstaged:
-                    del values[key]
+            values = self.module.state_dict()  # it has the modules' versions, which a new dictionary would lack
+            names = {key: plain_key(self.module, key) for key in values}
+            values.clear()
+            values.update({key: state["model"][name] for key, name in names.items() if name in self._unstaged})
             self.module.load_state_dict(values, strict=False)
         with torch.no_grad():
             for parameter, value in zip(self.outside, state["outside"].values()):

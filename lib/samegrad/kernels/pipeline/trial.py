@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -162,10 +163,10 @@ class LayerTrial:
 
     def _judge(self, samples: Sequence[torch.Tensor], together: bool) -> None:
         # Last, activations are kept, for a forward that takes a derivative itself.
-        for rows, self._keeps_activations in [*((each, False) for each in samples), (samples[0], True)]:
+        for rows, keeps_activations in [*((each, False) for each in samples), (samples[0], True)]:
             with Trial(self._attributes, [self._device]) as trial:
                 trial.wake_weights()
-                self._try(trial, rows.to(self._device))
+                self._try(trial, rows.to(self._device), keeps_activations)
             outcome, cause = trial.verdict(None) if together else trial.finding
             if outcome == Outcome.SAME:
                 return
@@ -176,25 +177,26 @@ class LayerTrial:
             "take these inputs, pass nn.ModuleDict(model.named_children()) as the model."
         )
 
-    def _try(self, trial: Trial, rows: torch.Tensor) -> None:
-        chained = trial.run(self._run, self._chain, rows)
-        if self._own_forward and (own := trial.run(self._run, self._model, rows)) and chained:
+    def _try(self, trial: Trial, rows: torch.Tensor, keeps_activations: bool) -> None:
+        run = functools.partial(trial.run, self._run, keeps_activations)
+        chained = run(self._chain, rows)
+        if self._own_forward and (own := run(self._model, rows)) and chained:
             other = f"The layers, run in order, %s than {type(self._model).__name__}'s own forward. {_BETWEEN}"
             trial.expect_close(chained.output, own.output, trial.tolerance.same_shapes, other % "give another output")
             if None not in (own.trained, chained.trained) and own.trained != chained.trained:
                 trial.report(Outcome.DIFFERENT, other % "train other parameters")
-        if len(self._stages) > 1 and (interleaved := trial.run(self._run, self._stages, rows)) and chained:
+        if len(self._stages) > 1 and (interleaved := run(self._stages, rows)) and chained:
             trial.expect_close(interleaved.output, chained.output, trial.tolerance.same_shapes, _SIDE_CHANNEL)
         # Random numbers are the same only for the same shape. Then each row runs among copies of itself.
         copies = len(rows) if trial.is_random or len(rows) > 2 else 1
         for index in (0, len(rows) - 1) if self._independent_rows else ():
-            if (alone := trial.run(self._run, self._chain, rows[[index] * copies])) and chained:
+            if (alone := run(self._chain, rows[[index] * copies])) and chained:
                 axis = axis_of_rows(chained.output, len(rows), alone.output)
                 found = alone.output.chunk(copies, axis)[index % copies]
                 expected = chained.output.chunk(len(rows), axis)[index]
                 trial.expect_close(found, expected, trial.tolerance.other_shapes, _MIXES)
 
-    def _run(self, module: nn.Module, rows: torch.Tensor) -> _Result:
+    def _run(self, keeps_activations: bool, module: nn.Module, rows: torch.Tensor) -> _Result:
         parameters = set(module.parameters())
         dtypes = {parameter.dtype for parameter in parameters if parameter.is_floating_point()}
         if rows.is_floating_point() and dtypes and rows.dtype not in dtypes:
@@ -205,7 +207,7 @@ class LayerTrial:
         with gradients_set_aside(module.modules()):  # outside `_MovedOnUse`, which would show it copies
             with (
                 torch.enable_grad(),  # the graph shows which parameters it reaches, and needs no activations for that
-                contextlib.nullcontext() if self._keeps_activations else forgetting,
+                contextlib.nullcontext() if keeps_activations else forgetting,
                 _MovedOnUse(elsewhere, self._device) if elsewhere else contextlib.nullcontext(),
             ):
                 result = module(rows.clone())
